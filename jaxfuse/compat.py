@@ -1,0 +1,419 @@
+"""Everything that JAX keeps private or moves between versions.
+
+No other module imports `jax._src` or looks at a version.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax._src import config, core, dispatch, effects, pjit, source_info_util, stages, tree_util
+from jax._src import shard_map as shard_map_lib
+from jax._src.interpreters import mlir, pxla
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lib import _jax
+from jax._src.lib.mlir import ir
+from jax._src.sharding_impls import UnspecifiedValue
+from jax._src.state.types import ReadEffect
+from jax._src.util import weakref_lru_cache
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
+from jax.sharding import Sharding
+
+JAX_VERSION: tuple[int, ...] = jax.__version_info__
+
+Atom = Var | Literal
+ShapedArray = core.ShapedArray
+DropVar = core.DropVar
+eval_jaxpr = core.eval_jaxpr
+is_symbolic_dim = core.is_symbolic_dim
+cache_by_jaxpr = weakref_lru_cache
+
+# XLA:CPU once dropped `optimization_barrier` before fusion, and then copies what a loop updates.
+CPU_KEEPS_BARRIERS = JAX_VERSION >= (0, 12)
+# Before this, a Mosaic GPU kernel can't update its operands in place.
+HAS_MOSAIC_GPU = JAX_VERSION >= (0, 11, 2)
+
+# Jaxprs. From 0.11 on, `ClosedJaxpr` and `Jaxpr` are one class.
+
+
+def close(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def closed_like(jaxpr: ClosedJaxpr, original: Jaxpr | ClosedJaxpr) -> Jaxpr | ClosedJaxpr:
+    """`jaxpr` as the class that a primitive held `original` in."""
+    return jaxpr if isinstance(original, ClosedJaxpr) else jaxpr.jaxpr
+
+
+def rebuild(
+    jaxpr: ClosedJaxpr,
+    eqns: Sequence[JaxprEqn],
+    outvars: Sequence[Atom] | None = None,
+    invars: Sequence[Var] | None = None,
+) -> ClosedJaxpr:
+    """`jaxpr` with other equations, and the effects that follow from them."""
+    inner = jaxpr.jaxpr
+    invars = list(inner.invars if invars is None else invars)
+    outvars = list(inner.outvars if outvars is None else outvars)
+    names = inner.debug_info
+    if (len(invars), len(outvars)) != (len(inner.invars), len(inner.outvars)):
+        names = names.with_unknown_names()
+    rebuilt = inner.replace(
+        invars=invars,
+        outvars=outvars,
+        eqns=list(eqns),
+        effects=pe.make_jaxpr_effects(inner.constvars, invars, outvars, eqns),
+        debug_info=names,
+    )
+    return ClosedJaxpr(rebuilt, jaxpr.consts)
+
+
+def detached(
+    parent: ClosedJaxpr, eqns: Sequence[JaxprEqn], invars: Sequence[Var], outvars: Sequence[Atom]
+) -> ClosedJaxpr:
+    """Some equations of `parent` as a jaxpr of their own, with no constants."""
+    found = pe.make_jaxpr_effects([], invars, outvars, eqns)
+    names = parent.jaxpr.debug_info.with_unknown_names()
+    return close(Jaxpr([], invars, outvars, eqns, found, names, parent.jaxpr.is_high))
+
+
+def without_dead_code(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """Drops unused work, in sub-jaxprs too. The inputs and outputs stay."""
+    pruned, _ = pe.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.jaxpr.outvars), instantiate=True)
+    return jaxpr if pruned is jaxpr.jaxpr else ClosedJaxpr(pruned, jaxpr.consts)
+
+
+def check_types(jaxpr: ClosedJaxpr) -> None:
+    core.check_jaxpr(jaxpr.jaxpr)
+
+
+def same_type(first: Any, second: Any) -> bool:
+    """Whether two abstract values are equal but for their weak types."""
+    return core.typematch(first, second)
+
+
+def trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> ClosedJaxpr:
+    """The jaxpr of a function from flat arguments to a flat list."""
+    with jax.disable_jit(False), source_info_util.reset_name_stack():
+        return jax.make_jaxpr(lambda *args: list(fun(*args)))(*avals)
+
+
+def varying_axes(aval: Any) -> frozenset[Any]:
+    """The `shard_map` axes over which a value's type says that it varies."""
+    return frozenset(aval.mat.varying)
+
+
+# Equations
+
+
+def has_side_effects(eqn: JaxprEqn | ClosedJaxpr) -> bool:
+    """Callbacks, prints and uses of refs count. Naming a mesh axis doesn't."""
+    return any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+
+
+def visible_effects(jaxpr: ClosedJaxpr) -> set[Any]:
+    """The effects that a caller can observe: callbacks, prints, and writes to its refs."""
+    hidden = (core.NamedAxisEffect, core.InternalMutableArrayEffect, ReadEffect)
+    return {e for e in core.positional_effects(jaxpr) if not isinstance(e, hidden)}
+
+
+def named_axes(eqn: JaxprEqn | ClosedJaxpr) -> frozenset[Any]:
+    """The mapped axes that collectives and `axis_index` name here, at any depth."""
+    return frozenset(e.name for e in eqn.effects if isinstance(e, core.NamedAxisEffect))
+
+
+def with_variables(
+    eqn: JaxprEqn, invars: Sequence[Atom], outvars: Sequence[Var] | None = None, **changes: Any
+) -> JaxprEqn:
+    """`eqn` on other variables. An effect on a ref follows the ref."""
+    if eqn.effects:
+        renamed = {old: new for old, new in zip(eqn.invars, invars) if isinstance(old, Var)}
+        changes["effects"] = {
+            e.replace(renamed.get(e.input, e.input))
+            if isinstance(e, effects.JaxprInputEffect)
+            else e
+            for e in eqn.effects
+        }
+    outvars = eqn.outvars if outvars is None else outvars
+    return eqn.replace(invars=list(invars), outvars=list(outvars), **changes)
+
+
+def with_bodies(eqn: JaxprEqn, params: Mapping[str, Any]) -> JaxprEqn:
+    """`eqn` with rewritten sub-jaxprs in `params`, and the effects that they now have."""
+
+    def free_effects(params: Mapping[str, Any]) -> set[Any]:
+        found = {e for body in core.jaxprs_in_params(params) for e in body.effects}
+        found = {e for e in found if not isinstance(e, effects.JaxprInputEffect)}
+        if eqn.primitive is shard_map_lib.shard_map_p:
+            return set(core.filter_named_axis_effects(found, params["mesh"].axis_names))
+        return found
+
+    before, after = free_effects(eqn.params), free_effects(params)
+    return eqn.replace(params=dict(params), effects=(set(eqn.effects) - before) | after)
+
+
+def constants_eqn(jaxpr: ClosedJaxpr, outvars: Sequence[Var]) -> JaxprEqn:
+    """An equation that yields the constants of `jaxpr`, for bodies that can hold none."""
+    holder = rebuild(jaxpr, [], outvars=jaxpr.jaxpr.constvars, invars=[])
+    params = {"call_jaxpr": holder}
+    return core.new_jaxpr_eqn([], list(outvars), primitives.closed_call_p, params, core.no_effects)
+
+
+def inlinable_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The body of a call that means no more than its equations do."""
+    params = eqn.params
+    if eqn.primitive is primitives.jit_p:
+        stated = [*params["in_shardings"], *params["out_shardings"]]
+        plain = (
+            all(isinstance(sharding, UnspecifiedValue) for sharding in stated)
+            and all(layout is None for layout in (*params["in_layouts"], *params["out_layouts"]))
+            and not getattr(params["inline"], "name", "").startswith("XLA")
+        )
+        body = params["jaxpr"]
+    elif eqn.primitive is primitives.closed_call_p:
+        body = params["call_jaxpr"]
+        plain = len(params) == 1 and bool(eqn.invars or body.eqns)
+    else:
+        return None
+    return body if plain and not eqn.ctx.xla_metadata else None
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a `scan`'s operands are constants, and how many are carried."""
+    if "ft_in" not in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].update(eqn.invars).unpack()
+    return len(list(consts)), len(list(carry))
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any], **params: Any) -> list[Any]:
+    """Applies the equation's primitive to `operands`. Call it under `context_of(eqn)`."""
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+@contextlib.contextmanager
+def context_of(eqn: JaxprEqn) -> Iterator[None]:
+    """What is traced here carries the equation's source line, names and XLA metadata."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def inside(eqn: JaxprEqn) -> Iterator[None]:
+    """The context that the equation's sub-jaxprs were traced in."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(eqn.ctx.manager)
+        if eqn.primitive is shard_map_lib.shard_map_p:
+            mesh, axes = eqn.params["mesh"], eqn.params["newly_manual_axes"]
+            manual = shard_map_lib._as_manual_mesh(mesh, axes)
+            stack.enter_context(shard_map_lib._extend_axis_env(mesh, axes))
+            stack.enter_context(jax.sharding.use_abstract_mesh(manual))
+            stack.enter_context(config._check_vma(eqn.params["check_vma"]))
+        yield
+
+
+@contextlib.contextmanager
+def kernel_context(device_kind: str | None = None) -> Iterator[None]:
+    """No mesh and no varying axes, as a kernel sees it. Triton reads the GPU's kind from here."""
+    device = jax.sharding.AbstractDevice(device_kind, None, "gpu") if device_kind else None
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
+    with config._check_vma(False), jax.sharding.use_abstract_mesh(mesh):
+        yield
+
+
+def is_plain(eqn: JaxprEqn) -> bool:
+    """Whether the equation has no XLA metadata, and works on whole values in device memory."""
+    if eqn.ctx.xla_metadata or eqn.ctx.compute_type:
+        return False
+    return all(
+        isinstance(aval := atom.aval, ShapedArray)
+        and aval.memory_space == core.MemorySpace.Device
+        and not (aval.sharding.spec.unreduced or aval.sharding.spec.reduced)
+        and not (aval.mat.unreduced or aval.mat.reduced)
+        for atom in (*eqn.invars, *eqn.outvars)
+    )
+
+
+def is_backward(eqn: JaxprEqn) -> bool:
+    """Whether reverse-mode differentiation emitted the equation."""
+    return any(
+        isinstance(entry, source_info_util.Transform) and entry.name == "transpose"
+        for entry in eqn.source_info.name_stack.stack
+    )
+
+
+def frames(traceback: Any) -> Iterator[tuple[str, int]]:
+    """The file and line of each frame outside JAX, innermost first."""
+    return ((f.file_name, f.start_line) for f in source_info_util.user_frames(traceback))
+
+
+# jit. A `Call` is the seam between jit's tracing and its compiling and running.
+
+
+def is_nested() -> bool:
+    """Whether a transformation is tracing the caller."""
+    return not core.trace_state_clean()
+
+
+def is_staged() -> bool:
+    """Whether the caller is being traced into a jaxpr, as under an outer `jit`."""
+    return core.unsafe_am_i_under_a_jit()
+
+
+def is_shared_donation(error: Exception) -> bool:
+    """Whether the runtime refused a call because a donated buffer was passed twice."""
+    wordings = ("donate the same buffer twice", "previously donated", "used by the same call")
+    return any(wording in str(error) for wording in wordings)
+
+
+def key_buffer(keys: Any) -> jax.Array:
+    """The array that holds PRNG keys. `jax.random.key_data` may copy it."""
+    return keys._base_array
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """What `jit` is to compile in place of the function that it traced."""
+
+    jaxpr: ClosedJaxpr
+    donated: tuple[bool, ...]
+    compiler_options: tuple[tuple[str, Any], ...]
+    # For each donated input, the output that takes its buffer. Empty leaves the choice to JAX.
+    aliases: tuple[tuple[int, int], ...] = ()
+
+
+class Call:
+    """One call of a jitted function, traced but neither compiled nor run."""
+
+    def __init__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._jitted, self._args, self._kwargs = jitted, args, kwargs
+        self._traced, self.leaves = pjit._infer_params(jitted._fun, jitted._jit_info, args, kwargs)
+        params = self._traced.params
+        self.name: str = params["name"]
+        self.in_tree, self.out_tree = self._traced.in_tree, self._traced.out_tree
+        self.program = Program(
+            params["jaxpr"], params["donated_invars"], params["compiler_options_kvs"]
+        )
+
+    @functools.cached_property
+    def input_names(self) -> tuple[str, ...]:
+        return ("",) * len(self._traced.consts) + tuple(self._traced.arg_names)
+
+    @functools.cached_property
+    def in_shardings(self) -> tuple[Sharding | None, ...]:
+        """The stated sharding of each input, else the one that it is committed to."""
+
+        def committed(leaf: Any) -> Sharding | None:
+            placement = pjit.convert_to_metaty(leaf)
+            return placement.sharding if placement.committed else None
+
+        stated = self._traced.params["in_shardings"]
+        return tuple(_placed(s) or _placed(committed(x)) for s, x in zip(stated, self.leaves))
+
+    @functools.cached_property
+    def out_shardings(self) -> tuple[Sharding | None, ...]:
+        return tuple(_placed(s) for s in self._traced.params["out_shardings"])
+
+    def devices(self) -> tuple[Any, ...] | None:
+        """Where the call will run, or `None` if only an abstract mesh is known."""
+        inner = [s for s, _ in dispatch.get_intermediate_shardings(self.program.jaxpr.jaxpr)]
+        shardings = [s for s in (*self.in_shardings, *self.out_shardings, *inner) if _placed(s)]
+        if not (mesh := self._traced.params["ctx_mesh"]).empty:
+            shardings.append(jax.NamedSharding(mesh, jax.P()))
+        for sharding in shardings:
+            if sharding._is_concrete:
+                return tuple(sharding._device_assignment)
+        return None if shardings else (pxla.get_default_device(),)
+
+    def _params(self, program: Program) -> dict[str, Any]:
+        return self._traced.params | {
+            "jaxpr": program.jaxpr,
+            "donated_invars": program.donated,
+            "compiler_options_kvs": program.compiler_options,
+        }
+
+    def trace(self, program: Program) -> jax.stages.Traced:
+        placements = [pjit.convert_to_metaty(leaf) for leaf in self.leaves]
+        fields = [placements, self._params(program), self.in_tree, self.out_tree]
+        fields.append(self._traced.consts)
+        if "fun_sourceinfo" in inspect.signature(stages.Traced).parameters:
+            fields.append(self._jitted._jit_info.fun_sourceinfo)
+        traced = _AliasingTraced(*fields)
+        traced.aliases = dict(program.aliases)
+        return traced
+
+    def run(self, program: Program, leaves: Sequence[Any]) -> tuple[Any, Any]:
+        """The call's result, and what lets `dispatcher` repeat it without Python."""
+        if program.aliases:
+            self.trace(program).lower()  # Cached, so the run below finds its aliases set.
+        traced = self._traced._replace(params=self._params(program))
+        result, outputs, tree, inputs, jaxpr, executable, profiler, hoisted = pjit._run_python_pjit(
+            traced, list(leaves), self._jitted._fun, self._args, self._kwargs
+        )
+        fast_path = pjit._get_fastpath_data(
+            executable, tree, inputs, outputs, jaxpr.effects, jaxpr.consts, profiler, hoisted
+        )
+        return result, (fast_path, pjit._need_to_rebuild_with_fdo(profiler))
+
+
+def _placed(sharding: Any) -> Sharding | None:
+    unplaced = isinstance(sharding, jax.NamedSharding) and sharding.mesh.empty
+    return sharding if isinstance(sharding, Sharding) and not unplaced else None
+
+
+class _AliasingTraced(stages.Traced):
+    """JAX pairs donated inputs with outputs by shape and order. This pairs them as it is told."""
+
+    aliases: dict[int, int]
+
+    def lower(self, **options: Any) -> stages.Lowered:
+        lowered = super().lower(**options)
+        if self.aliases:
+            computation: Any = lowered._lowering
+            kept = sorted(computation.compile_args["kept_var_idx"])
+            _set_aliases(computation.stablehlo(), [self.aliases.get(i) for i in kept])
+        return lowered
+
+
+def _set_aliases(module: Any, wanted: Sequence[int | None]) -> None:
+    key = "tf.aliasing_output"
+    with module.context:
+        main: Any = ir.SymbolTable(module.operation)["main"]
+        attributes = [{named.name: named.attr for named in each} for each in main.arg_attrs]
+        # On several devices JAX leaves the pairing to XLA, and there is nothing to set.
+        if [key in each for each in attributes] != [output is not None for output in wanted]:
+            return
+        for each, output in zip(attributes, wanted):
+            if output is not None:
+                each[key] = mlir.i32_attr(output)
+        main.arg_attrs = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in attributes])
+
+
+def dispatcher(jitted: Any, first_call: Callable[[Call], tuple[Any, Any]]) -> Callable[..., Any]:
+    """jit's C++ dispatch, with `first_call` to serve each signature that it hasn't seen."""
+    fun, info = jitted._fun, jitted._jit_info
+
+    def cache_miss(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        result, fast_path = first_call(Call(jitted, args, kwargs))
+        return result, *fast_path
+
+    return _jax.pjit(
+        getattr(fun, "__name__", "fused"),
+        fun,
+        cache_miss,
+        info.static_argnums,
+        info.static_argnames,
+        pxla.JitGlobalCppCacheKeys(),
+        tree_util.dispatch_registry,
+        pxla.cc_shard_arg,
+        _jax.PjitFunctionCache(),
+    )

@@ -1,0 +1,130 @@
+"""Which inputs are donated, and which outputs take their buffers."""
+
+import dataclasses
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+from jax.sharding import Sharding
+
+from jaxfuse import compat
+from jaxfuse.context import Finding
+from jaxfuse.graph import Graph
+from jaxfuse.state import buffer_type, find_state
+
+
+@dataclasses.dataclass(frozen=True)
+class Donation:
+    """For each donated input, the output that takes its buffer; and what to report."""
+
+    donated: tuple[bool, ...]
+    aliases: dict[int, int]
+    # Whether JAX, which pairs by shape and order, would choose other outputs.
+    reordered: bool = False
+    findings: tuple[Finding, ...] = ()
+
+
+def plan_donation(call: compat.Call, donate: bool | str) -> Donation:
+    """What `donate` adds to the user's own `donate_argnums`."""
+    jaxpr, by_user = call.program.jaxpr, call.program.donated
+    findings = []
+    aliases: dict[int, int] = {}
+    if donate:
+        matches, unclear = find_state(jaxpr, call.in_tree, call.out_tree)
+        for inputs, outputs in matches:
+            aliases.update((i, o) for i, o in zip(inputs, outputs) if _can_alias(call, i, o))
+            findings.append(Finding("applied", f"donated {_path(call, inputs)}"))
+        if donate == "all":
+            spare = _pair_in_order(call, range(len(by_user)), aliases)
+            findings += [Finding("applied", f"donated {call.input_names[i]}") for i in spare]
+            aliases |= spare
+        findings += [_unclear(call, group) for group in unclear if group[0][0] not in aliases]
+        if not findings:
+            reason = "no argument comes back with the same structure and types"
+            findings.append(Finding("declined", reason, hint="return the updated state"))
+    donated = tuple(user or i in aliases for i, user in enumerate(by_user))
+    if not any(donated):
+        return Donation(donated, {}, findings=tuple(findings))
+    read = _read_inputs(jaxpr)  # JAX drops the others before it pairs.
+    by_jax = _pair_in_order(call, [i for i in read if donated[i]], {})
+    if not donate:
+        return Donation(donated, by_jax)
+    aliases = {i: aliases[i] for i in read if i in aliases}
+    aliases |= _pair_in_order(call, [i for i in read if by_user[i]], aliases)
+    # Effects add arguments and results of their own, so there the pairing stays JAX's.
+    reordered = aliases != by_jax and not compat.has_side_effects(jaxpr)
+    return Donation(donated, aliases, reordered, tuple(findings))
+
+
+def _read_inputs(jaxpr: ClosedJaxpr) -> list[int]:
+    graph = Graph(compat.without_dead_code(jaxpr))
+    return [
+        i for i, var in enumerate(graph.invars) if graph.consumers(var) or var in graph.returned
+    ]
+
+
+def _can_alias(call: compat.Call, source: int, target: int) -> bool:
+    before, after = call.program.jaxpr.in_avals[source], call.program.jaxpr.out_avals[target]
+    stated: Sharding | None = call.out_shardings[target]
+    if stated is None:
+        return tuple(before.sharding.spec) == tuple(after.sharding.spec)
+    given = call.in_shardings[source]
+    return given is None or stated.is_equivalent_to(given, before.ndim)
+
+
+def _pair_in_order(
+    call: compat.Call, inputs: Iterable[int], taken: dict[int, int]
+) -> dict[int, int]:
+    """Pairs those of `inputs` that aren't taken with the first free outputs of their types."""
+    jaxpr, used = call.program.jaxpr, set(taken.values())
+    free: dict[Hashable, deque[int]] = defaultdict(deque)
+    for index, aval in enumerate(jaxpr.out_avals):
+        if index not in used:
+            free[buffer_type(aval)].append(index)
+    pairs, avals = {}, jaxpr.in_avals
+    for index in inputs:
+        outputs = free[buffer_type(avals[index])]
+        if index not in taken and outputs and _can_alias(call, index, outputs[0]):
+            pairs[index] = outputs.popleft()
+    return pairs
+
+
+def _path(call: compat.Call, leaves: range) -> str:
+    """The pytree path that the leaves share."""
+    first, last = call.input_names[leaves[0]], call.input_names[leaves[-1]]
+    if len(leaves) == 1:
+        return first
+    shared = next((i for i, (a, b) in enumerate(zip(first, last)) if a != b), len(first))
+    end = max(first.rfind("[", 0, shared + 1), first.rfind(".", 0, shared + 1))
+    return f"{first[:end]} ({len(leaves)} arrays)"
+
+
+def _unclear(call: compat.Call, group: Sequence[range]) -> Finding:
+    names = " and ".join(_path(call, leaves) for leaves in group)
+    which = "which of" if len(group) > 1 else "whether"
+    reason = f"can't tell {which} {names} is state, so it is not donated"
+    return Finding("declined", reason, hint="name the state with donate_argnums")
+
+
+def without_shared_buffers(leaves: Sequence[Any], donated: Sequence[bool]) -> list[Any]:
+    """`leaves`, with a copy for each donated array whose buffer another argument has too."""
+
+    def buffers(leaf: Any) -> set[int]:
+        if not isinstance(leaf, jax.Array) or leaf.is_deleted():
+            return set()
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = compat.key_buffer(leaf)
+        return {shard.data.unsafe_buffer_pointer() for shard in leaf.addressable_shards}
+
+    seen = set().union(*(buffers(leaf) for leaf, given in zip(leaves, donated) if not given))
+    distinct = list(leaves)
+    for index, leaf in enumerate(leaves):
+        if donated[index]:
+            own = buffers(leaf)
+            if own & seen:
+                distinct[index] = jnp.copy(leaf)
+            seen |= own
+    return distinct

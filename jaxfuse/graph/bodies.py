@@ -1,0 +1,83 @@
+"""The one descent into sub-jaxprs."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from jaxfuse import compat
+from jaxfuse.graph.inlining import inline_calls, map_bodies
+from jaxfuse.graph.primitives import HIGHER_ORDER
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """Where a jaxpr sits: the equations around it, outermost first."""
+
+    parents: tuple[JaxprEqn, ...] = ()
+
+    def enter(self, eqn: JaxprEqn) -> "Scope":
+        return Scope((*self.parents, eqn))
+
+    def within(self, *primitives: str) -> bool:
+        return any(eqn.primitive.name in primitives for eqn in self.parents)
+
+    @property
+    def manual_axes(self) -> dict[Any, int]:
+        """The size of each mesh axis that an enclosing `shard_map` maps over."""
+        return {
+            axis: length
+            for eqn in self.parents
+            if eqn.primitive.name == "shard_map"
+            for axis, length in eqn.params["mesh"].shape.items()
+            if axis in eqn.params["newly_manual_axes"]
+        }
+
+    @property
+    def trips(self) -> int:
+        """How often the enclosing `scan`s run the jaxpr."""
+        return math.prod(e.params["length"] for e in self.parents if e.primitive.name == "scan")
+
+
+def bodies(eqn: JaxprEqn) -> list[ClosedJaxpr]:
+    """The sub-jaxprs of a call, loop, conditional or `shard_map`, in their parameters' order."""
+    if eqn.primitive.name not in HIGHER_ORDER:
+        return []
+    groups = [value if type(value) is tuple else (value,) for value in eqn.params.values()]
+    return [
+        compat.close(x) for group in groups for x in group if isinstance(x, Jaxpr | ClosedJaxpr)
+    ]
+
+
+def walk(jaxpr: ClosedJaxpr) -> Iterator[tuple[JaxprEqn, Scope]]:
+    """Every equation at every depth, with its scope."""
+    pending = [(jaxpr, Scope())]
+    while pending:
+        body, scope = pending.pop()
+        for eqn in body.eqns:
+            yield eqn, scope
+            pending += [(inner, scope.enter(eqn)) for inner in bodies(eqn)]
+
+
+def descend(
+    jaxpr: ClosedJaxpr, rewrite: Callable[[ClosedJaxpr, Scope], ClosedJaxpr]
+) -> ClosedJaxpr:
+    """Applies `rewrite` to each sub-jaxpr, innermost first, and then to `jaxpr`.
+
+    Plain nested calls are inlined first. `rewrite` runs in the context that its jaxpr was traced
+    in, so inside a `shard_map` it can trace collectives. It returns its argument for "no change",
+    and so does `descend`.
+    """
+
+    def visit(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
+        def visit_inside(inner: ClosedJaxpr, eqn: JaxprEqn) -> ClosedJaxpr:
+            with compat.inside(eqn):
+                return visit(inner, scope.enter(eqn))
+
+        return rewrite(map_bodies(body, visit_inside), scope)
+
+    flat = inline_calls(jaxpr)
+    rewritten = visit(flat, Scope())
+    return jaxpr if rewritten is flat else rewritten

@@ -1,0 +1,92 @@
+"""Copying equations from one jaxpr into another, and flattening nested calls that way."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+
+from jaxfuse import compat
+from jaxfuse.compat import Atom
+from jaxfuse.graph.primitives import HIGHER_ORDER
+from jaxfuse.graph.source import is_library_function
+
+
+def map_bodies(
+    jaxpr: ClosedJaxpr, change: Callable[[ClosedJaxpr, JaxprEqn], ClosedJaxpr]
+) -> ClosedJaxpr:
+    """Applies `change` to the sub-jaxprs one level down. Returns `jaxpr` if none changed."""
+
+    def change_param(value: Any, eqn: JaxprEqn) -> Any:
+        if type(value) is tuple:
+            changed = tuple(change_param(item, eqn) for item in value)
+            return value if _identical(changed, value) else changed
+        if not isinstance(value, Jaxpr | ClosedJaxpr):
+            return value
+        body = compat.close(value)
+        new_body = change(body, eqn)
+        return value if new_body is body else compat.closed_like(new_body, value)
+
+    def change_eqn(eqn: JaxprEqn) -> JaxprEqn:
+        params = {name: change_param(value, eqn) for name, value in eqn.params.items()}
+        unchanged = _identical(list(params.values()), list(eqn.params.values()))
+        return eqn if unchanged else compat.with_bodies(eqn, params)
+
+    eqns = [change_eqn(eqn) if eqn.primitive.name in HIGHER_ORDER else eqn for eqn in jaxpr.eqns]
+    return jaxpr if _identical(eqns, jaxpr.eqns) else compat.rebuild(jaxpr, eqns)
+
+
+def _identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return all(a is b for a, b in zip(first, second))
+
+
+def inline_calls(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """Flattens nested `jit`s at every depth. One that states shardings or layouts stays."""
+    if any(compat.inlinable_body(eqn) is not None for eqn in jaxpr.eqns):
+        eqns: list[JaxprEqn] = []
+        inner = jaxpr.jaxpr
+        same: dict[Var, Atom] = {var: var for var in (*inner.constvars, *inner.invars)}
+        outvars = _copy_eqns(jaxpr, same, eqns, caller=None)
+        jaxpr = compat.rebuild(jaxpr, eqns, outvars)
+    return map_bodies(jaxpr, lambda body, _: inline_calls(body))
+
+
+def copy_into(
+    eqns: list[JaxprEqn],
+    jaxpr: ClosedJaxpr,
+    operands: Sequence[Atom],
+    caller: JaxprEqn | None = None,
+) -> list[Atom]:
+    """Appends the equations of `jaxpr` applied to `operands`, and returns its results."""
+    renamed: dict[Var, Atom] = dict(zip(jaxpr.jaxpr.invars, operands, strict=True))
+    if jaxpr.consts:
+        constants = [Var(var.aval) for var in jaxpr.jaxpr.constvars]
+        eqns.append(compat.constants_eqn(jaxpr, constants))
+        renamed.update(zip(jaxpr.jaxpr.constvars, constants))
+    return _copy_eqns(jaxpr, renamed, eqns, caller)
+
+
+def _copy_eqns(
+    jaxpr: ClosedJaxpr, renamed: dict[Var, Atom], eqns: list[JaxprEqn], caller: JaxprEqn | None
+) -> list[Atom]:
+    def read(atoms: Sequence[Atom]) -> list[Atom]:
+        return [renamed[atom] if isinstance(atom, Var) else atom for atom in atoms]
+
+    # A library's function is traced once for all its callers, so only the call has the user's line.
+    at_caller = caller is not None and is_library_function(jaxpr)
+    for eqn in jaxpr.eqns:
+        source = eqn.source_info
+        if caller is not None:
+            source = source.replace(
+                name_stack=caller.source_info.name_stack + source.name_stack,
+                traceback=caller.source_info.traceback if at_caller else source.traceback,
+            )
+        results: Sequence[Atom]
+        if (body := compat.inlinable_body(eqn)) is not None:
+            if name := eqn.params.get("name"):
+                source = source.replace(name_stack=source.name_stack.extend(f"jit({name})"))
+            results = copy_into(eqns, body, read(eqn.invars), eqn.replace(source_info=source))
+        else:
+            results = fresh = [Var(var.aval) for var in eqn.outvars]
+            eqns.append(compat.with_variables(eqn, read(eqn.invars), fresh, source_info=source))
+        renamed.update(zip(eqn.outvars, results))
+    return read(jaxpr.jaxpr.outvars)

@@ -1,0 +1,48 @@
+"""GPUs that can be compiled for without being there."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from jaxfuse.arguments import check_count
+from jaxfuse.errors import JaxfuseError
+
+_H100 = """
+gpu_device_info {
+  name: "NVIDIA H100 80GB HBM3"
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  device_memory_size: 84942979072  memory_bandwidth: 3352320000000  l2_cache_size: 52428800
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  thread_dim_limit_x: 1024  thread_dim_limit_y: 1024  thread_dim_limit_z: 64
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+  driver_version: "13.0.0"  runtime_version: "13.0.0"  compile_time_toolkit_version: "13.0.0"
+  dnn_version: "9.10.0"  cub_version: "3.1.2"
+}
+platform_name: "CUDA"
+dnn_version_info { major: 9 minor: 10 }
+device_description_str: "NVIDIA H100 80GB HBM3"
+"""
+_MODELS = {"h100": _H100}
+
+
+def offline_devices(model: str, count: int = 1) -> list[Any]:
+    """Returns `count` compile-only GPUs, for a mesh or a sharding."""
+    check_count("count", count)
+    return list(_devices(model, count))
+
+
+@functools.cache
+def _devices(model: str, count: int) -> tuple[Any, ...]:
+    try:
+        topology = topologies.get_topology_desc(
+            model, "cuda", target_config=_MODELS[model], topology=f"1x1x{count}"
+        )
+    except (RuntimeError, jax.errors.JaxRuntimeError) as error:
+        raise JaxfuseError("offline_devices needs JAX's CUDA compiler") from error
+    return tuple(topology.devices)

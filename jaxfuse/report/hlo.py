@@ -1,0 +1,83 @@
+"""Figures read from XLA's compiled program."""
+
+import dataclasses
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+import jax
+
+_COMPUTATION = re.compile(r"^(ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
+_INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%\S+ = (.*?) ([a-z][\w-]*)\((.*)$", re.M)
+_CALLEES = re.compile(r"(?:body|condition|calls|to_apply|_computations?)=(\{[^}]*\}|%[\w.-]+)")
+_TRIPS = re.compile(r'known_trip_count":\{"n":"(\d+)"')
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
+_LAUNCHES = ("fusion", "custom-call", "copy", "dot", "convolution")
+
+
+@dataclasses.dataclass(frozen=True)
+class Figures:
+    """One compiled program, for each device and call. What a loop holds counts for each trip.
+
+    A `while` of unknown length counts one trip, and a conditional counts all its branches.
+    """
+
+    peak_bytes: int
+    temporary_bytes: int
+    launches: int
+    collectives: dict[str, int]
+    collective_bytes: int
+    collectives_in_loops: int
+
+
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    """Arguments, outputs and temporaries, less the outputs that reuse an argument."""
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held + temporary_bytes(compiled)
+
+
+def temporary_bytes(compiled: jax.stages.Compiled) -> int:
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+def read_figures(compiled: jax.stages.Compiled) -> Figures:
+    launches = moved = looped = 0
+    collectives: Counter[str] = Counter()
+    for opcode, result, trips, in_loop in _executed(compiled.as_text() or ""):
+        kind = opcode.removesuffix("-done")
+        if opcode in _LAUNCHES:
+            launches += trips
+        elif kind in _COLLECTIVES:
+            collectives[kind] += trips
+            moved += trips * _result_bytes(result)
+            looped += trips * in_loop
+    peak, temporaries = peak_bytes(compiled), temporary_bytes(compiled)
+    return Figures(peak, temporaries, launches, dict(collectives), moved, looped)
+
+
+def _executed(text: str) -> Iterator[tuple[str, str, int, bool]]:
+    """Each instruction's opcode, result type and trips, and whether it is in a loop."""
+    found = _COMPUTATION.findall(text)
+    computations = {name: body for _, name, body in found}
+    pending = [(name, 1, False) for entry, name, _ in found if entry]
+    while pending:
+        name, trips, in_loop = pending.pop()
+        for result, opcode, rest in _INSTRUCTION.findall(computations[name]):
+            yield opcode, result, trips, in_loop
+            if opcode in ("while", "conditional", "call") or (
+                opcode.endswith("-start") and opcode.removesuffix("-start") not in _COLLECTIVES
+            ):
+                known = _TRIPS.search(rest)
+                inner = trips * int(known[1]) if known else trips
+                callees = re.findall(r"%[\w.-]+", " ".join(_CALLEES.findall(rest)))
+                pending += [(callee, inner, in_loop or opcode == "while") for callee in callees]
+
+
+def _result_bytes(result: str) -> int:
+    return sum(
+        int(bits or 8) * math.prod(int(dim) for dim in dims.split(",") if dim) // 8
+        for bits, dims in _ARRAY.findall(result)
+    )

@@ -1,0 +1,31 @@
+import os
+
+# Set JAX_PLATFORMS=cuda,cpu to run the tests that need a GPU.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import jax
+import numpy as np
+import pytest
+
+import jaxfuse
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture
+def mesh():
+    """Four CPU devices along the axis "d"."""
+    return jax.sharding.Mesh(np.array(jax.devices("cpu")[:4]), ("d",))
+
+
+@pytest.fixture
+def h100s():
+    """Makes a mesh of `count` compile-only H100s along the axis "d"."""
+
+    def make(count=1):
+        try:
+            return jax.sharding.Mesh(np.array(jaxfuse.offline_devices("h100", count)), ("d",))
+        except jaxfuse.JaxfuseError:
+            pytest.skip("needs JAX's CUDA compiler: install the extra 'offline'")
+
+    return make
