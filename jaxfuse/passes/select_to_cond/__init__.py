@@ -1,0 +1,108 @@
+"""Work that a scalar predicate throws away moves into `lax.cond`."""
+
+import dataclasses
+import functools
+from typing import Literal
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from jaxfuse.context import Context
+from jaxfuse.graph import Graph, Scope, Timeline, descend, nbytes
+from jaxfuse.graph.inlining import map_bodies
+from jaxfuse.passes.select_to_cond.legality import Obstacle
+from jaxfuse.passes.select_to_cond.planning import Move, plan
+from jaxfuse.passes.select_to_cond.rewriting import resolve_constant_conds, rewrite
+
+_MAX_MEMORY_GROWTH = 0.15
+# Each of these costs another pass over the equations.
+_MAX_MEMORY_TRIALS = 8
+_MAX_NESTED_PREDICATES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class SelectToCond:
+    """Skips the work whose only use is to be discarded by a scalar predicate.
+
+    That is the unpicked side of `jnp.where(flag, ...)`, a product with a false bool, and the
+    backward work that either feeds with zeros.
+
+    Args:
+        policy: `"profitable"` leaves work that is cheap or only elementwise, or whose `cond`
+            would raise peak memory by more than 15%. `"always"` moves whatever may move.
+    """
+
+    policy: Literal["profitable", "always"] = "profitable"
+
+    def __post_init__(self) -> None:
+        if self.policy not in ("profitable", "always"):
+            raise ValueError(f"policy must be 'profitable' or 'always', got {self.policy!r}")
+
+    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+        resolved = descend(jaxpr, resolve_constant_conds)
+        rewritten = descend(resolved, _Rewriter(resolved, context, self.policy == "always").visit)
+        return jaxpr if rewritten is resolved else rewritten
+
+
+@dataclasses.dataclass
+class _Rewriter:
+    program: ClosedJaxpr
+    context: Context
+    forced: bool
+
+    def visit(self, jaxpr: ClosedJaxpr, scope: Scope, depth: int = 1) -> ClosedJaxpr:
+        graph = Graph(jaxpr)
+        planned = plan(graph, scope, self.context.platform, self.forced)
+        for reason, index in planned.declined:
+            self._decline(reason, graph.eqns[index])
+        if not planned.moves:
+            return jaxpr
+        moves, rewritten = self._within_memory(graph, planned.moves)
+        for move in moves:
+            self.context.applied(_describe(move), graph.eqns[move.gate])
+
+        old_conds = {id(eqn.params.get("branches")) for eqn in jaxpr.eqns}
+
+        def visit_new_branch(body: ClosedJaxpr, eqn: JaxprEqn) -> ClosedJaxpr:
+            new = eqn.primitive.name == "cond" and id(eqn.params["branches"]) not in old_conds
+            return self.visit(body, scope.enter(eqn), depth + 1) if new else body
+
+        nest = moves and depth < _MAX_NESTED_PREDICATES
+        return map_bodies(rewritten, visit_new_branch) if nest else rewritten
+
+    def _within_memory(
+        self, graph: Graph, moves: tuple[Move, ...]
+    ) -> tuple[list[Move], ClosedJaxpr]:
+        rewritten = rewrite(graph, moves)
+        if self.forced:
+            return list(moves), rewritten
+        limit = Timeline(graph).peak + self._spare_bytes
+        if Timeline(Graph(rewritten)).peak <= limit:
+            return list(moves), rewritten
+        kept: list[Move] = []
+        rewritten = graph.jaxpr
+        for number, move in enumerate(moves):
+            if len(moves) > 1 and number < _MAX_MEMORY_TRIALS:
+                trial = rewrite(graph, [*kept, move])
+                if Timeline(Graph(trial)).peak <= limit:
+                    kept.append(move)
+                    rewritten = trial
+                    continue
+            self._decline(Obstacle.MEMORY, graph.eqns[move.gate])
+        return kept, rewritten
+
+    @functools.cached_property
+    def _spare_bytes(self) -> float:
+        graph = Graph(self.program)
+        donated = (var for var, flag in zip(graph.invars, self.context.donated) if flag)
+        held = sum(map(nbytes, [*graph.invars, *graph.outvars])) - sum(map(nbytes, donated))
+        return _MAX_MEMORY_GROWTH * (held + Timeline(graph).peak)
+
+    def _decline(self, obstacle: Obstacle, eqn: JaxprEqn) -> None:
+        reason, hint = obstacle.value
+        self.context.declined(reason, eqn, hint)
+
+
+def _describe(move: Move) -> str:
+    conds = "one cond" if len(move.regions) == 1 else f"{len(move.regions)} conds"
+    saving = f", which can skip about {move.work:.2g} flops" if move.work else ""
+    return f"moved the work that a predicate discards into {conds}{saving}"

@@ -1,0 +1,81 @@
+"""Which equations must run whatever the predicate says."""
+
+import enum
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from jaxfuse import compat
+from jaxfuse.graph import Scope, bodies, is_array, variables, walk
+from jaxfuse.passes.select_to_cond.folding import Constants
+
+# These declare no effect, but the caller can count how often they run.
+_OBSERVABLE = frozenset({"buffer_callback", "pure_callback", "rng_uniform"})
+
+
+class Obstacle(enum.Enum):
+    """Why work stays where it is, and what would unblock it."""
+
+    EFFECT = (
+        "the discarded work has effects, or feeds one",
+        "use conditional_block if the effect should be skipped too",
+    )
+    COLLECTIVE = (
+        "the discarded work holds a collective, and the predicate may differ between devices",
+        "derive the predicate from replicated values, in a shard_map with check_vma=True",
+    )
+    SHARED_VALUE = (
+        "the predicate differs between devices, and the discarded work reads a value that they "
+        "share, whose gradient is a collective",
+        "cast the value with lax.pcast(..., to='varying') first, or use conditional_block",
+    )
+    ELEMENTWISE = (
+        "the discarded work is only elementwise, and XLA fuses it with the select",
+        "SelectToCond(policy='always') moves it anyway",
+    )
+    CHEAP = (
+        "the discarded work is too cheap to pay for a cond",
+        "SelectToCond(policy='always') moves it anyway",
+    )
+    RECOMPUTATION = (
+        "the conds would repeat too much of the work when it is kept",
+        "SelectToCond(policy='always') moves it anyway",
+    )
+    MEMORY = (
+        "a cond would raise peak memory by more than 15%",
+        "SelectToCond(policy='always') moves it anyway",
+    )
+    ENTANGLED = (
+        "the cond and that of another predicate would each need the other's results",
+        "use conditional_block to say where each begins and ends",
+    )
+
+
+def obstacle(eqn: JaxprEqn, pred: Var, scope: Scope, constants: Constants) -> Obstacle | None:
+    """What keeps the equation out of a `cond` on `pred`."""
+    nested = [eqn, *(inner for body in bodies(eqn) for inner, _ in walk(body))]
+    if compat.has_side_effects(eqn) or any(e.primitive.name in _OBSERVABLE for e in nested):
+        return Obstacle.EFFECT
+    if not all(isinstance(atom.aval, compat.ShapedArray) for atom in (*eqn.invars, *eqn.outvars)):
+        return Obstacle.EFFECT
+    divergent = compat.varying_axes(pred.aval)
+    named = compat.named_axes(eqn)
+    communicates = named and any(
+        e.effects and e.primitive.name != "axis_index" and not bodies(e) for e in nested
+    )
+    if communicates and (divergent or not named <= _checked_axes(eqn, scope)):
+        return Obstacle.COLLECTIVE
+    for var in variables(eqn.invars) if divergent else ():
+        differentiable = is_array(var) and jnp.issubdtype(var.aval.dtype, jnp.inexact)
+        if differentiable and var not in constants and divergent - compat.varying_axes(var.aval):
+            return Obstacle.SHARED_VALUE
+    return None
+
+
+def _checked_axes(eqn: JaxprEqn, scope: Scope) -> set[object]:
+    """The axes over which a type that doesn't vary proves that its value doesn't."""
+    axes = {axis for atom in eqn.invars for axis in compat.varying_axes(atom.aval)}
+    for parent in scope.parents:
+        if parent.primitive.name == "shard_map" and parent.params["check_vma"]:
+            axes.update(parent.params["newly_manual_axes"])
+    return axes

@@ -1,0 +1,172 @@
+"""Choosing the regions of one jaxpr that become `cond`s."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+from jax.extend.core import Var
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from jaxfuse.graph import Graph, Scope, bodies, size
+from jaxfuse.passes.select_to_cond.folding import find_constants
+from jaxfuse.passes.select_to_cond.legality import Obstacle, obstacle
+from jaxfuse.passes.select_to_cond.predicates import Predicate, find_predicates
+from jaxfuse.passes.select_to_cond.profit import unfused_work, why_unprofitable
+from jaxfuse.passes.select_to_cond.regions import Outcomes, Region
+
+# How many equations the searches for paths between regions may visit: all together, and at least
+# for each member. This keeps planning linear when every layer has a predicate of its own.
+_SEARCH_BUDGET = 500_000
+_SEARCH_BUDGET_PER_MEMBER = 16
+
+# Recomputing a whole forward pass in the backward pass makes 4/3.
+_MAX_RECOMPUTATION = 1.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Move:
+    """The regions of one predicate. They move together, since they share their residuals."""
+
+    gate: int
+    regions: tuple[Region, ...]
+    work: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """`moves` come dearest first. `declined` pairs an obstacle with the equation to blame."""
+
+    moves: tuple[Move, ...] = ()
+    declined: tuple[tuple[Obstacle, int], ...] = ()
+
+
+def plan(graph: Graph, scope: Scope, platform: str, forced: bool) -> Plan:
+    if not (predicates := find_predicates(graph)):
+        return Plan()
+    planner = _Planner(graph, scope, platform, forced, _SEARCH_BUDGET // len(predicates))
+    found = [move for predicate in predicates if (move := planner.consider(predicate))]
+    moves = sorted(found, key=lambda move: -move.work)
+    while entangled := _entangled(graph, moves):
+        planner.declined += [(Obstacle.ENTANGLED, moves[i].gate) for i in sorted(entangled)]
+        moves = [move for i, move in enumerate(moves) if i not in entangled]
+    return Plan(tuple(moves), tuple(planner.declined))
+
+
+class _Planner:
+    def __init__(self, graph: Graph, scope: Scope, platform: str, forced: bool, budget: int) -> None:
+        self._graph, self._scope, self._platform = graph, scope, platform
+        self._forced, self._budget = forced, budget
+        self._constants = find_constants(graph.jaxpr, {})
+        self._claimed: set[int] = set()
+        self._too_cheap: set[int] = set()
+        self.declined: list[tuple[Obstacle, int]] = []
+
+    def consider(self, predicate: Predicate) -> Move | None:
+        graph = self._graph
+        gates = [i for i in predicate.gates if i not in self._claimed and i not in self._too_cheap]
+        if not gates:
+            return None
+
+        @functools.cache
+        def in_the_way(index: int) -> Obstacle | None:
+            return obstacle(graph.eqns[index], predicate.copies[0], self._scope, self._constants)
+
+        def movable(index: int) -> bool:
+            return index not in self._claimed and in_the_way(index) is None
+
+        outcomes = Outcomes(graph, predicate, self._constants, movable)
+        for index in sorted(outcomes.stuck):
+            reason = in_the_way(index)
+            # A lone cast to varying stays outside the cond, and holds no work back.
+            if reason and (reason is not Obstacle.SHARED_VALUE or bodies(graph.eqns[index])):
+                self.declined.append((reason, index))
+        for index, readers in sorted(outcomes.still_read.items()):
+            if self._only_for_effects.issuperset(readers) and self._is_large([index]):
+                self.declined.append((Obstacle.EFFECT, index))
+
+        gate = next((i for i in gates if i in outcomes.folding), gates[0])
+        if not (skippable := outcomes.skippable()):
+            return None
+        if reason := self._why_not(skippable, ()):
+            self._too_cheap |= outcomes.members
+        else:
+            regions, reason = self._paying_regions(outcomes)
+            if regions:
+                self._claimed |= outcomes.members
+                return Move(gate, tuple(regions), self._work(outcomes.skippable()))
+        if reason and self._is_large(skippable):
+            self.declined.append((reason, gate))
+        return None
+
+    def _paying_regions(self, outcomes: Outcomes) -> tuple[list[Region], Obstacle | None]:
+        budget = max(self._budget, _SEARCH_BUDGET_PER_MEMBER * len(outcomes.members))
+        stages = outcomes.stages(budget)
+        first_reason = None
+        # A region that stays behind keeps its operands alive, so the others then skip less.
+        while stages:
+            regions = outcomes.regions(stages)
+            paying = []
+            for stage, region in zip(stages, regions):
+                skipped = [index for side in region.sides for index in side.skipped]
+                reason = self._why_not(skipped, region.outputs)
+                first_reason = first_reason or reason
+                if skipped and not reason:
+                    paying.append(stage)
+            if len(paying) == len(stages):
+                repeated = sum(self._work(region.members) for region in regions)
+                if self._forced or repeated <= _MAX_RECOMPUTATION * self._work(outcomes.members):
+                    return regions, None
+                return [], Obstacle.RECOMPUTATION
+            stages = paying
+            outcomes.restrict([index for stage in stages for index in stage])
+        return [], first_reason
+
+    def _why_not(self, skipped: Iterable[int], outputs: Iterable[Var]) -> Obstacle | None:
+        if self._forced:
+            return None
+        return why_unprofitable(self._work(skipped), outputs, self._platform)
+
+    def _work(self, indices: Iterable[int]) -> int:
+        return sum(unfused_work(self._graph.eqns[index]) for index in indices)
+
+    def _is_large(self, indices: Iterable[int]) -> bool:
+        """Whether there is more here than scalar arithmetic, which isn't worth a report."""
+        eqns = (self._graph.eqns[index] for index in indices)
+        return any(size(atom) > 1 for eqn in eqns for atom in (*eqn.invars, *eqn.outvars))
+
+    @functools.cached_property
+    def _only_for_effects(self) -> set[int]:
+        graph = self._graph
+        useful = set(graph.producers(graph.outvars))
+        for index in reversed(range(len(graph.eqns))):
+            if index in useful:
+                useful.update(graph.producers(graph.eqns[index].invars))
+        return set(range(len(graph.eqns))) - useful
+
+
+def _entangled(graph: Graph, moves: list[Move]) -> set[int]:
+    """Of the moves whose `cond`s would lie on one cycle, all but the first."""
+    if len(moves) < 2:
+        return set()
+    # Each region becomes one node, which goes by the number of its first equation.
+    node = np.arange(len(graph.eqns))
+    edges = []
+    for region in (region for move in moves for region in move.regions):
+        node[list(region.replaced)] = region.replaced[0]
+        edges += [(i, region.replaced[0]) for i in graph.producers([region.pred, *region.inputs])]
+    moved = {index for move in moves for region in move.regions for index in region.members}
+    for index, before in enumerate(graph.predecessors):
+        if index not in moved:
+            edges += [(earlier, index) for earlier in before]
+    ends = node[np.array(edges, int).reshape(-1, 2)]
+    matrix = coo_array((np.ones(len(ends)), ends.T), shape=(len(node), len(node)))
+    _, component = connected_components(matrix, connection="strong")
+    first_move: dict[int, int] = {}
+    return {
+        number
+        for number, move in enumerate(moves)
+        for region in move.regions
+        if first_move.setdefault(component[region.replaced[0]], number) != number
+    }

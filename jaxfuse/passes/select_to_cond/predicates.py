@@ -1,0 +1,92 @@
+"""The scalar bools that choose between values, through a select or a multiplication."""
+
+import dataclasses
+from collections.abc import Hashable
+
+import numpy as np
+from jax.extend.core import Var
+
+from jaxfuse import compat
+from jaxfuse.compat import Atom
+from jaxfuse.graph import Graph, is_array, primitives, size, variables
+
+# What may lie between a bool and its use, as in `(1 - flag) / rate`, and how much of it.
+_SPREADING = (
+    primitives.IDENTITIES
+    | primitives.RESHAPES
+    | {"broadcast_in_dim", "convert_element_type", "not", "neg", "add", "sub", "mul", "div"}
+)
+_MAX_SPREADING_STEPS = 12
+
+_REPEATABLE = (
+    primitives.ELEMENTWISE
+    | primitives.RESHAPES
+    | primitives.REDUCTIONS
+    | {"broadcast_in_dim", "dynamic_slice", "slice"}
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Predicate:
+    """`copies` are equal bools of one element. `gates` are the equations that choose by them."""
+
+    copies: tuple[Var, ...]
+    gates: tuple[int, ...]
+
+
+def find_predicates(graph: Graph) -> list[Predicate]:
+    """The predicates, outermost first: of two nested selects, the outer one comes later."""
+    gated: list[tuple[int, Var]] = []
+    for index, eqn in enumerate(graph.eqns):
+        if eqn.primitive.name in ("select_n", "mul"):
+            choosers = eqn.invars if eqn.primitive.name == "mul" else eqn.invars[:1]
+            gated += [(index, root) for atom in choosers if (root := _root(graph, atom))]
+    if not gated:
+        return []
+    first_copy = _first_copies(graph)
+    grouped: dict[Var, list[tuple[int, Var]]] = {}
+    for index, root in gated:
+        grouped.setdefault(first_copy.get(root, root), []).append((index, root))
+    predicates = []
+    for uses in grouped.values():
+        copies = variables(root for _, root in uses)
+        copies.sort(key=lambda var: graph.producer.get(var, -1))
+        predicates.append(Predicate(tuple(copies), tuple(index for index, _ in uses)))
+    return predicates[::-1]
+
+
+def _root(graph: Graph, atom: Atom) -> Var | None:
+    """The earliest bool of one element that decides every element of `atom`."""
+    root = None
+    for _ in range(_MAX_SPREADING_STEPS):
+        if not isinstance(atom, Var):
+            break
+        if is_array(atom) and atom.aval.dtype == bool and size(atom) == 1:
+            root = atom
+        producer = graph.producer_of(atom)
+        if producer is None or graph.eqns[producer].primitive.name not in _SPREADING:
+            break
+        operands = variables(graph.eqns[producer].invars)
+        if len(operands) != 1:
+            break
+        [atom] = operands
+    return root
+
+
+def _first_copies(graph: Graph) -> dict[Var, Var]:
+    """Maps each scalar to the first that is computed the same way, as one is for every leaf."""
+    first_copy: dict[Var, Var] = {}
+    by_recipe: dict[Hashable, Var] = {}
+
+    def identify(atom: Atom) -> Hashable:
+        if isinstance(atom, Var):
+            return first_copy.get(atom, atom)
+        return atom.aval, np.asarray(atom.val).tobytes()
+
+    for eqn in graph.eqns:
+        if eqn.primitive.name not in _REPEATABLE or compat.has_side_effects(eqn):
+            continue
+        if len(eqn.outvars) == 1 and size(out := eqn.outvars[0]) == 1:
+            recipe = eqn.primitive, tuple(eqn.params.items()), tuple(map(identify, eqn.invars))
+            first_copy[out] = by_recipe.setdefault(recipe, out)
+    return first_copy
