@@ -15,6 +15,7 @@ from jax._src import config, core, dispatch, effects, pjit, source_info_util, st
 from jax._src import shard_map as shard_map_lib
 from jax._src.interpreters import mlir, pxla
 from jax._src.interpreters import partial_eval as pe
+from jax._src.lax.control_flow import conditionals
 from jax._src.lib import _jax
 from jax._src.lib.mlir import ir
 from jax._src.sharding_impls import UnspecifiedValue
@@ -196,13 +197,55 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **params: Any) -> list[Any]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
+def optimization_barrier(values: Sequence[Any]) -> list[Any]:
+    """`lax.optimization_barrier`, with each value's type kept.
+
+    Before 0.12 that would make all values vary over the same axes, so there each kind gets its own.
+    """
+    kinds: dict[Any, list[int]] = {}
+    for index, value in enumerate(values):
+        kind = varying_axes(jax.typeof(value)) if JAX_VERSION < (0, 12) else None
+        kinds.setdefault(kind, []).append(index)
+    results = list(values)
+    for indices in kinds.values():
+        for index, result in zip(
+            indices, jax.lax.optimization_barrier([values[i] for i in indices])
+        ):
+            results[index] = result
+    return results
+
+
+def remat_like(eqn: JaxprEqn, fun: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
+    """Calls `fun` under a `checkpoint` with the settings of this one."""
+    body = trace(fun, [jax.typeof(operand) for operand in operands])
+    prevent_cse = eqn.params["prevent_cse"]
+    if isinstance(prevent_cse, tuple):
+        prevent_cse = (False,) * len(body.consts) + prevent_cse
+    opened = pe.convert_constvars_jaxpr(body.jaxpr)
+    return bind(eqn, [*body.consts, *operands], jaxpr=opened, prevent_cse=prevent_cse)
+
+
+def cond_like(
+    eqn: JaxprEqn, branches: Sequence[Callable[..., Any]], operands: Sequence[Any]
+) -> list[Any]:
+    """Like `lax.switch`, but a conditional that chooses by platform still does."""
+    platforms = eqn.params.get("branches_platforms")
+    return conditionals._switch_internal(
+        operands[0], branches, operands[1:], branches_platforms=platforms
+    )
+
+
 @contextlib.contextmanager
-def context_of(eqn: JaxprEqn) -> Iterator[None]:
-    """What is traced here carries the equation's source line, names and XLA metadata."""
+def context_of(eqn: JaxprEqn, mesh: Any = None) -> Iterator[None]:
+    """What is traced here carries the equation's source line, names and XLA metadata.
+
+    It is traced under the equation's abstract mesh too, unless `mesh` gives another.
+    """
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
         source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
         eqn.ctx.manager,
+        contextlib.nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh),
     ):
         yield
 
@@ -232,7 +275,7 @@ def kernel_context(device_kind: str | None = None) -> Iterator[None]:
 
 def is_plain(eqn: JaxprEqn) -> bool:
     """Whether the equation has no XLA metadata, and works on whole values in device memory."""
-    if eqn.ctx.xla_metadata or eqn.ctx.compute_type:
+    if eqn.ctx.xla_metadata or getattr(eqn.ctx, "compute_type", None):
         return False
     return all(
         isinstance(aval := atom.aval, ShapedArray)

@@ -72,12 +72,20 @@ def descend(
     """
 
     def visit(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
-        def visit_inside(inner: ClosedJaxpr, eqn: JaxprEqn) -> ClosedJaxpr:
-            with compat.inside(eqn):
-                return visit(inner, scope.enter(eqn))
-
-        return rewrite(map_bodies(body, visit_inside), scope)
+        return rewrite(rewrite_bodies(body, scope, visit), scope)
 
     flat = inline_calls(jaxpr)
     rewritten = visit(flat, Scope())
     return jaxpr if rewritten is flat else rewritten
+
+
+def rewrite_bodies(
+    jaxpr: ClosedJaxpr, scope: Scope, rewrite: Callable[[ClosedJaxpr, Scope], ClosedJaxpr]
+) -> ClosedJaxpr:
+    """One level of `descend`, for a pass that works from the outside in."""
+
+    def rewrite_inside(body: ClosedJaxpr, eqn: JaxprEqn) -> ClosedJaxpr:
+        with compat.inside(eqn):
+            return rewrite(body, scope.enter(eqn))
+
+    return map_bodies(jaxpr, rewrite_inside)

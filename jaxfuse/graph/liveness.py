@@ -1,5 +1,7 @@
 """An estimate of which buffers exist when. Only XLA knows the real figure."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from jax.extend.core import Var
 
@@ -23,16 +25,26 @@ class Timeline:
         self.graph = graph
         # Each value that gets a buffer, with the last equation that reads that buffer.
         self.last_read = _buffers(graph)
-        change = np.zeros(len(graph.eqns) + 2, np.int64)
-        for var, end in self.last_read.items():
-            change[graph.producer[var]] += nbytes(var)
-            change[end + 1] -= nbytes(var)
-        self.live = np.cumsum(change[:-1])
-        for index, eqn in enumerate(graph.eqns):
-            if inner := bodies(eqn):
-                self.live[index] += max(Timeline(Graph(body)).peak for body in inner)
+        self._inner_peaks = {
+            index: max(Timeline(Graph(body)).peak for body in inner)
+            for index, eqn in enumerate(graph.eqns)
+            if (inner := bodies(eqn))
+        }
+        self.live = self.live_of(self.last_read, self._inner_peaks)
         self.peak_index = int(self.live.argmax())
         self.peak = int(self.live[self.peak_index])
+
+    def live_of(self, values: Iterable[Var], calls: Iterable[int] = ()) -> np.ndarray:
+        """The bytes that these values and these equations' bodies hold at each equation, and after."""
+        change = np.zeros(len(self.graph.eqns) + 2, np.int64)
+        for var in dict.fromkeys(values):
+            if var in self.last_read:
+                change[self.graph.producer[var]] += nbytes(var)
+                change[self.last_read[var] + 1] -= nbytes(var)
+        live = np.cumsum(change[:-1])
+        for index in self._inner_peaks.keys() & calls:
+            live[index] += self._inner_peaks[index]
+        return live
 
     def live_at(self, index: int) -> list[Var]:
         """The buffers that exist while equation `index` runs, largest first."""

@@ -27,6 +27,9 @@ ELEMENTWISE = IDENTITIES | ARITHMETIC | TRANSCENDENTAL
 # Show the same elements in another shape or order.
 RESHAPES = _names("reshape squeeze transpose")
 
+# Move a value between devices, and leave it as it is.
+PLACEMENTS = _names("reshard sharding_constraint")
+
 REDUCTIONS = _names("""
     argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor
 """)
@@ -40,3 +43,6 @@ CALLS = CUSTOM_DERIVATIVES | _names("closed_call eval_jaxpr jit remat2")
 
 # Hold sub-jaxprs that are ordinary programs, which a pass may rewrite.
 HIGHER_ORDER = CALLS | _names("cond scan shard_map while")
+
+# Can be traced again on operands of other sizes.
+TRANSPARENT = CUSTOM_DERIVATIVES | _names("cond remat2 scan")

@@ -33,6 +33,11 @@ def with_derivative_of(reference: FlatFunction, fun: FlatFunction) -> FlatFuncti
     return wrapped
 
 
+def barrier(*values: Any) -> list[Any]:
+    """The values, of which none can be used before all are there. Each keeps its varying axes."""
+    return compat.optimization_barrier(values)
+
+
 def cast_like(value: Any, aval: Any) -> Any:
     """`value` with the weak type, varying axes and explicit sharding of `aval`."""
     if missing := compat.varying_axes(aval) - compat.varying_axes(jax.typeof(value)):
@@ -56,6 +61,7 @@ class Edit:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._kept = dict(enumerate(graph.eqns))
+        self._positions: dict[int, float] = {}
         self._added: list[tuple[float, JaxprEqn]] = []
         self._outvars = list(graph.outvars)
         self._substitutes: dict[Var, Atom] = {}
@@ -88,9 +94,13 @@ class Edit:
             return [cast_like(value, var.aval) if is_array(var) else value for value, var in pairs]
 
         results = self.emit(typed, inputs, max(group) if at is None else at)
+        self.remove(group)
+        self.substitute(dict(zip(outputs, results)))
+
+    def remove(self, group: Iterable[int]) -> None:
         for index in group:
             del self._kept[index]
-        self.substitute(dict(zip(outputs, results)))
+        self._changed = True
 
     def substitute(self, substitutes: Mapping[Var, Atom]) -> None:
         """Has every reader, new ones included, read a variable's substitute."""
@@ -110,13 +120,15 @@ class Edit:
 
     def move(self, index: int, to: float) -> None:
         """Gives an equation without side effects another position."""
-        self.add([self._kept.pop(index)], to)
+        self._positions[index] = to
+        self._changed = True
 
     def finish(self) -> ClosedJaxpr:
         """The edited jaxpr without the equations that became unused, or the original itself."""
         if not self._changed:
             return self.graph.jaxpr
-        placed = sorted([*self._kept.items(), *self._added], key=lambda pair: pair[0])
+        kept = [(self._positions.get(index, index), eqn) for index, eqn in self._kept.items()]
+        placed = sorted([*kept, *self._added], key=lambda pair: pair[0])
         eqns = [self._with_substitutes(eqn) for _, eqn in placed]
         outvars = [self._resolve(atom) for atom in self._outvars]
         return compat.rebuild(self.graph.jaxpr, _used(_in_order(eqns), outvars), outvars)

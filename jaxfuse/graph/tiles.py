@@ -1,0 +1,213 @@
+"""Running a stretch on one tile of its rows, and putting the tiles' results together."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+
+from jaxfuse import compat
+from jaxfuse.compat import Atom
+from jaxfuse.graph import primitives
+from jaxfuse.graph.bodies import bodies, walk
+from jaxfuse.graph.dimensions import Flow, Part, Partial
+from jaxfuse.graph.rows import shifted
+from jaxfuse.graph.splicing import cast_like
+from jaxfuse.graph.stretches import Stretch
+
+COMBINE: dict[Partial, Callable[[Any, Any], Any]] = {
+    Partial.SUM: lax.add,
+    Partial.MAX: lax.max,
+    Partial.MIN: lax.min,
+    Partial.ALL: lax.bitwise_and,
+    Partial.ANY: lax.bitwise_or,
+}
+
+_Values = dict[tuple[Var, Part], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """Rows `start` to `start + size`, of `rows`. `start` may be traced."""
+
+    rows: int
+    size: int
+    start: Any
+    # The tile is one device's shard, inside a `shard_map` that the equations weren't traced in.
+    is_shard: bool = False
+
+    def take(self, value: Any, axis: int | None) -> Any:
+        if axis is None:
+            return value
+        span = jnp.shape(value)[axis] // self.rows
+        return lax.dynamic_slice_in_dim(
+            value, self.start * span, self.size * span, axis, allow_negative_indices=False
+        )
+
+    def gather(self, total: Any, value: Any, part: Part) -> Any:
+        """`total`, which holds the tiles before this one, with this tile's `value` in it."""
+        if isinstance(part, Partial):
+            return COMBINE[part](total, value.astype(total.dtype))
+        if part is None:
+            return value
+        start = self.start * (total.shape[part] // self.rows)
+        return lax.dynamic_update_slice_in_dim(
+            total, value, start, part, allow_negative_indices=False
+        )
+
+    def run(self, stretch: Stretch, operands: Sequence[Any]) -> list[Any]:
+        """From the tile's part of each of the stretch's inputs, its part of each output."""
+        values: _Values = dict(zip(stretch.inputs, operands, strict=True))
+        for index in sorted(stretch.flows):
+            eqn = stretch.graph.eqns[index]
+            leaves = stretch.flows.keys().isdisjoint(stretch.graph.consumers(eqn.outvars[0]))
+            self._apply(eqn, stretch.flows[index], values, widen=leaves)
+        return [values[var, stretch.parts[var]] for var in stretch.outputs]
+
+    def _read(self, values: _Values, atom: Atom, part: Part) -> Any:
+        if isinstance(atom, Var) and (atom, part) in values:
+            return values[atom, part]
+        whole = atom.val if isinstance(atom, Literal) else values[atom, None]
+        if isinstance(part, Partial):  # A whole term of a sum counts in one tile only.
+            return jnp.where(self.start == 0, whole, jnp.zeros_like(whole))
+        return self.take(whole, part)
+
+    def _apply(self, eqn: JaxprEqn, flow: Flow, values: _Values, widen: bool = False) -> None:
+        operands = [self._read(values, atom, part) for atom, part in zip(eqn.invars, flow.operands)]
+        mesh = jax.sharding.get_abstract_mesh()
+        with compat.context_of(eqn, mesh if self.is_shard else None):
+            if flow.inner:
+                results = self._call(eqn, flow, operands)
+            elif self.is_shard and eqn.primitive.name in primitives.PLACEMENTS:
+                results = operands
+            else:
+                params = self._resized_params(eqn, flow)
+                if widen and flow.results == (Partial.SUM,):
+                    _widen(eqn, operands, params)
+                results = compat.bind(eqn, operands, **params)
+        values.update(zip(zip(eqn.outvars, flow.results), results))
+
+    def _resized_params(self, eqn: JaxprEqn, flow: Flow) -> dict[str, Any]:
+        params: dict[str, Any] = {}
+        if self.is_shard:
+            params = {name: None for name in ("sharding", "out_sharding") if name in eqn.params}
+        if sized := _SIZED_PARAMS.get(eqn.primitive.name):
+            name, follows_result = sized
+            axis = flow.results[0] if follows_result else flow.operands[0]
+            numbers = eqn.params.get("dimension_numbers")
+            if isinstance(axis, int) and axis not in getattr(numbers, "operand_batching_dims", ()):
+                sizes = list(eqn.params[name])
+                sizes[axis] = sizes[axis] // self.rows * self.size
+                params[name] = tuple(sizes)
+        return params
+
+    def _call(self, eqn: JaxprEqn, flow: Flow, operands: list[Any]) -> Sequence[Any]:
+        name, inner = eqn.primitive.name, list(zip(bodies(eqn), flow.inner))
+        if name == "scan":
+            return self._scan(eqn, flow, operands)
+        given = flow.operands[1:] if name == "cond" else flow.operands
+        funs = [functools.partial(self._run_body, *each, given, flow.results) for each in inner]
+        if name == "cond":
+            return compat.cond_like(eqn, funs, operands)
+        if name == "remat2":
+            return compat.remat_like(eqn, funs[0], operands)
+        return funs[0](*operands)  # Without its custom rule: see `derivatives_differ`.
+
+    def _scan(self, eqn: JaxprEqn, flow: Flow, operands: list[Any]) -> list[Any]:
+        consts, carried = compat.scan_counts(eqn)
+        fixed = consts + carried
+        given = [*flow.operands[:fixed], *(shifted(part, -1) for part in flow.operands[fixed:])]
+        wanted = [*flow.results[:carried], *(shifted(part, -1) for part in flow.results[carried:])]
+
+        def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+            args = (*operands[:consts], *carry, *xs)
+            results = self._run_body(bodies(eqn)[0], flow.inner[0], given, wanted, *args)
+            return results[:carried], results[carried:]
+
+        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+        carry, ys = lax.scan(step, operands[consts:fixed], operands[fixed:], **options)
+        return [*carry, *ys]
+
+    def _run_body(
+        self,
+        body: ClosedJaxpr,
+        flows: Mapping[int, Flow],
+        given: Sequence[Part],
+        wanted: Sequence[Part],
+        *operands: Any,
+    ) -> list[Any]:
+        values: _Values = {(var, None): c for var, c in zip(body.jaxpr.constvars, body.consts)}
+        values.update(zip(zip(body.jaxpr.invars, given), operands))
+        for index, eqn in enumerate(body.eqns):
+            self._apply(eqn, flows.get(index) or self._whole(eqn), values)
+        return [self._read(values, atom, part) for atom, part in zip(body.jaxpr.outvars, wanted)]
+
+    def _whole(self, eqn: JaxprEqn) -> Flow:
+        # In a shard, bodies are traced again too, since their types name the outer mesh.
+        again = self.is_shard and eqn.primitive.name in primitives.TRANSPARENT
+        inner: tuple[dict[int, Flow], ...] = tuple({} for _ in bodies(eqn)) if again else ()
+        return Flow((None,) * len(eqn.invars), (None,) * len(eqn.outvars), inner)
+
+
+# The parameter that holds a shape, and whether that is the result's or the first operand's.
+_SIZED_PARAMS = {
+    "broadcast_in_dim": ("shape", True),
+    "dynamic_slice": ("slice_sizes", True),
+    "gather": ("slice_sizes", False),
+    "iota": ("shape", True),
+    "reshape": ("new_sizes", True),
+    "slice": ("limit_indices", True),
+}
+
+
+def accumulator_dtype(var: Var, part: Part) -> Any:
+    dtype = var.aval.dtype
+    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return jnp.dtype(jnp.float32) if narrow and part is Partial.SUM else dtype
+
+
+def _widen(eqn: JaxprEqn, operands: list[Any], params: dict[str, Any]) -> None:
+    """Has a narrow sum computed in float32, so that a share neither rounds nor overflows."""
+    wide = accumulator_dtype(eqn.outvars[0], Partial.SUM)
+    if wide == eqn.outvars[0].aval.dtype:
+        return
+    if eqn.primitive.name in primitives.CONTRACTIONS:
+        params["preferred_element_type"] = wide
+    elif eqn.primitive.name == "reduce_sum":
+        operands[0] = lax.convert_element_type(operands[0], wide)
+
+
+def empty_total(var: Var, part: Part) -> Any:
+    """What `Tile.gather` starts from."""
+    aval, dtype = var.aval, accumulator_dtype(var, part)
+    fill: Any = 0
+    if part is Partial.ALL:
+        fill = ~jnp.zeros((), dtype)
+    elif part in (Partial.MAX, Partial.MIN):
+        if jnp.issubdtype(dtype, jnp.inexact):
+            limits: Any = (-jnp.inf, jnp.inf)
+        else:
+            limits = (
+                (False, True) if dtype == bool else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+            )
+        fill = limits[part is Partial.MIN]
+    return cast_like(jnp.full(aval.shape, fill, dtype), aval.update(weak_type=False))
+
+
+def derivatives_differ(stretch: Stretch) -> bool:
+    """Whether tiles would be differentiated otherwise than the stretch, and need its derivative.
+
+    They would for a custom rule, which can't be resized, and for ties in a maximum over rows.
+    """
+    eqns = [stretch.graph.eqns[index] for index in stretch.flows]
+    eqns += [inner for eqn in eqns for body in bodies(eqn) for inner, _ in walk(body)]
+    custom = any(eqn.primitive.name in primitives.CUSTOM_DERIVATIVES for eqn in eqns)
+    return custom or not {Partial.MAX, Partial.MIN}.isdisjoint(stretch.parts.values())
+
+
+def inputs_of(stretch: Stretch) -> list[Var]:
+    return list(dict.fromkeys(var for var, _ in stretch.inputs))

@@ -1,0 +1,100 @@
+"""Which updates of stacked layers can run inside the backward `scan`, a layer at a time."""
+
+import dataclasses
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxfuse import compat
+from jaxfuse.graph import Graph, connected_groups, is_array, variables
+from jaxfuse.graph.dimensions import Flow, Partial
+from jaxfuse.graph.rows import Rows
+from jaxfuse.graph.scans import Scan
+from jaxfuse.graph.stretches import Stretch, phases, stays_in_tile
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerUpdates:
+    """The updates that can join the loop at `loop`, their gradients, and what blocks the others."""
+
+    loop: int
+    stretch: Stretch
+    gradients: list[Var]
+    blockers: list[tuple[str, JaxprEqn]]
+
+
+def backward_loops(graph: Graph) -> list[int]:
+    return [
+        index
+        for index, eqn in enumerate(graph.eqns)
+        if eqn.primitive.name == "scan" and eqn.params["length"] > 1 and compat.is_backward(eqn)
+    ]
+
+
+def plan_layers(graph: Graph, loop: int) -> LayerUpdates:
+    scan = Scan(graph.eqns[loop])
+    gradients = [y for y in scan.ys if is_array(y) and graph.consumers(y)]
+    spread = Rows(scan.length).spread(graph, [(y, 0) for y in gradients])
+    later = graph.descendants([loop])
+    flows = {index: flow for index, flow in spread.flows.items() if index in later}
+    # To the updates the loop is like any equation with a flow. No trip knows the final carry.
+    results = (*[Partial.MAX] * len(scan.final), *[0] * len(scan.ys))
+    flows[loop] = Flow((None,) * len(scan.eqn.invars), results)
+    phase = phases(graph, flows)
+    members = {index for index in flows if phase[index] == 0} - {loop}
+
+    def related(node: int | Var) -> list[int | Var]:
+        if isinstance(node, Var):
+            return []
+        return [*graph.predecessors[node], *variables(graph.eqns[node].invars)]
+
+    moved: set[int] = set()
+    consumed, blockers = [], []
+    whole = Stretch(graph, scan.length, flows)
+    for group in connected_groups([*gradients, *sorted(members)], related):
+        own = [node for node in group if isinstance(node, Var)]
+        inside = {node for node in group if not isinstance(node, Var)}
+        stacks = [var for var in graph.outputs_of(inside) if isinstance(whole.parts[var], int)]
+        # A gradient, or a stack on the way to an update, that outlives the loop spoils the gain.
+        escaping = [*own, *(var for var in stacks if var not in graph.returned)]
+        readers = sorted({i for var in escaping for i in graph.consumers(var)} - inside)
+        if readers:
+            blockers.append(_blocker(graph, flows, phase, readers[0], loop))
+        elif own and stacks and graph.returned.isdisjoint(own):
+            moved |= inside
+            consumed += own
+    flows |= spread.flows
+    _add_feeders(graph, flows, moved, excluded=later | graph.ancestors([loop]))
+    stretch = Stretch(graph, scan.length, flows).restricted_to(moved)
+    return LayerUpdates(loop, stretch, consumed, [each for each in blockers if each])
+
+
+def _add_feeders(graph: Graph, flows: dict[int, Flow], moved: set[int], excluded: set[int]) -> None:
+    """Adds what works on the old state for the updates alone, such as the decay of a moment."""
+    for index in sorted(flows.keys() - excluded, reverse=True):
+        readers = graph.successors[index]
+        layered = all(isinstance(part, int) for part in flows[index].results)
+        joins = all(each in moved and stays_in_tile(graph, flows, index, each) for each in readers)
+        if layered and readers and joins:
+            moved.add(index)
+
+
+def _blocker(
+    graph: Graph, flows: dict[int, Flow], phase: list[int], reader: int, loop: int
+) -> tuple[str, JaxprEqn] | None:
+    """Why `reader` can't join the loop. `None` if it is more of the backward pass, not an update."""
+    if compat.is_backward(graph.eqns[reader]):
+        return None
+    # Go back to the first equation that has to wait for the whole loop.
+    index = reader
+    while waiting := [before for before in graph.predecessors[index] if phase[before]]:
+        index = waiting[0]
+    for before in graph.predecessors[index]:
+        eqn = graph.eqns[before]
+        if before != loop and before in flows and isinstance(flows[before].results[0], Partial):
+            return f"they wait for a {eqn.primitive.name} over all layers", eqn
+    eqn = graph.eqns[index]
+    if compat.is_backward(eqn) or not set(Scan(graph.eqns[loop]).final).isdisjoint(
+        variables(eqn.invars)
+    ):
+        return "they wait for the rest of the backward pass", graph.eqns[reader]
+    return f"{eqn.primitive.name} needs all layers at once", eqn

@@ -1,0 +1,128 @@
+"""`TileRows`: large intermediates exist one tile of rows at a time."""
+
+import dataclasses
+
+from jax.extend.core import ClosedJaxpr
+
+from jaxfuse.arguments import check_count, format_bytes
+from jaxfuse.context import Context, on_one_device
+from jaxfuse.graph import (
+    Edit,
+    Graph,
+    Scope,
+    Timeline,
+    as_function,
+    inline_calls,
+    nbytes,
+    with_derivative_of,
+)
+from jaxfuse.graph.bodies import rewrite_bodies
+from jaxfuse.graph.tiles import derivatives_differ, inputs_of
+from jaxfuse.passes.tile_rows.loop import tile_loop
+from jaxfuse.passes.tile_rows.mixing import mixers
+from jaxfuse.passes.tile_rows.planning import LEAST_PEAK, Plan, plan
+from jaxfuse.passes.tile_rows.sharding import Shardings, shard_by_shard
+
+# A program with several separate stretches has at most this many tiled.
+_MOST_STRETCHES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class TileRows:
+    """Runs a stretch whose large intermediates are independent row by row, a tile at a time.
+
+    Forward and backward work of a tile run together in one `scan`, so nothing is recomputed.
+    Sums over the rows, weight gradients among them, accumulate in at least float32.
+
+    Args:
+        tiles: How many tiles, on each device. `None` tiles on a CPU where that pays.
+    """
+
+    tiles: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.tiles is not None:
+            check_count("tiles", self.tiles)
+
+    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+        if self.tiles == 1:
+            context.declined("one tile is the whole")
+        elif self.tiles is None and context.platform != "cpu":
+            hint = "pass memory_limit= to fuse, or tiles= to TileRows"
+            context.declined("off a CPU, tiling saves memory but may cost time", hint=hint)
+        else:
+            flat = inline_calls(jaxpr)
+            tiled = _tile(flat, Scope(), self.tiles, context)
+            return jaxpr if tiled is flat else tiled
+        return jaxpr
+
+
+def _tile(jaxpr: ClosedJaxpr, scope: Scope, tiles: int | None, context: Context) -> ClosedJaxpr:
+    """Tiles what lowers this jaxpr's peak. Failing that, looks inside its loops and calls."""
+    timeline = Timeline(Graph(jaxpr))
+    if tiles is None and timeline.peak < LEAST_PEAK:
+        if not scope.parents:
+            context.declined(f"the temporaries are under {format_bytes(LEAST_PEAK)} (estimated)")
+        return jaxpr
+
+    untiled = timeline.graph.producer.keys()
+
+    def plan_for(timeline: Timeline) -> Plan | str:
+        if on_one_device(context, scope):
+            return plan(timeline, tiles, None, untiled)
+        if scope.parents or context.devices is None:
+            return "the shardings of the rows can't be seen here"
+        return plan(timeline, tiles, Shardings(timeline.graph, context), untiled)
+
+    best = plan_for(timeline)
+    if isinstance(best, str) or not best.pays:
+        inside = dataclasses.replace(context, findings=[])
+        inner = rewrite_bodies(jaxpr, scope, lambda body, at: _tile(body, at, tiles, inside))
+        if inner is not jaxpr:
+            context.findings += inside.findings
+            return inner
+        if isinstance(best, str):
+            context.declined(best)
+            return jaxpr
+        if not best.is_possible or tiles is None or scope.within("scan", "while", "cond", "remat2"):
+            if not _report_mixers(best, context):
+                context.declined("no stretch of independent rows would lower the peak enough")
+            return jaxpr
+    for _ in range(_MOST_STRETCHES):
+        jaxpr = _rewrite(best, context)
+        best = plan_for(Timeline(Graph(jaxpr)))
+        if isinstance(best, str) or not best.pays:
+            break
+    return jaxpr
+
+
+def _rewrite(chosen: Plan, context: Context) -> ClosedJaxpr:
+    stretch = chosen.candidate.stretch
+    if chosen.split:
+        local = dataclasses.replace(context, in_shardings=())
+        tile_shard = lambda shard: _tile(shard, Scope(), chosen.tiles, local)
+        fun = shard_by_shard(stretch, chosen.split, tile_shard)
+        context.applied(f"each of {chosen.split.shards} shards tiles its own rows")
+    else:
+        fun = tile_loop(stretch, chosen.tiles)
+        largest = max((v for v, part in stretch.parts.items() if type(part) is int), key=nbytes)
+        context.applied(
+            f"{len(stretch.flows)} equations run in {min(chosen.tiles, stretch.rows)} tiles of "
+            f"{stretch.rows} rows; the largest value was {largest.aval.str_short(short_dtypes=True)}",
+            stretch.graph.eqns[stretch.graph.producer[largest]],
+        )
+    _report_mixers(chosen, context)
+    edit = Edit(stretch.graph)
+    group, inputs = stretch.flows.keys(), inputs_of(stretch)
+    if derivatives_differ(stretch):
+        fun = with_derivative_of(as_function(stretch.graph, group, inputs, stretch.outputs), fun)
+    edit.replace(group, fun, inputs, stretch.outputs)
+    return edit.finish()
+
+
+def _report_mixers(chosen: Plan, context: Context) -> bool:
+    found = mixers(chosen.candidate.stretch.graph, chosen.candidate.spread)
+    for eqn in found:
+        hint = "only work that treats each row on its own can share a tile"
+        context.declined(f"{eqn.primitive.name} mixes the rows, which ends a stretch", eqn, hint)
+    return bool(found)

@@ -1,0 +1,37 @@
+"""A stretch as a `scan` over tiles."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxfuse.graph.splicing import FlatFunction, cast_like
+from jaxfuse.graph.stretches import Stretch
+from jaxfuse.graph.tiles import Tile, empty_total, inputs_of
+
+
+def tile_loop(stretch: Stretch, tiles: int) -> FlatFunction:
+    """At least `tiles` equal tiles, if there are as many rows, and one for the rows left over."""
+    rows, parts = stretch.rows, [stretch.parts[var] for var in stretch.outputs]
+    size = max(rows // tiles, 1)
+    trips, left_over = divmod(rows, size)
+
+    def looped(*args: Any) -> list[Any]:
+        whole = dict(zip(inputs_of(stretch), args))
+
+        def add_tile(totals: list[Any], tile: Tile) -> list[Any]:
+            operands = [tile.take(whole[var], axis) for var, axis in stretch.inputs]
+            return list(map(tile.gather, totals, tile.run(stretch, operands), parts))
+
+        def step(totals: list[Any], start: Any) -> tuple[list[Any], None]:
+            return add_tile(totals, Tile(rows, size, start)), None
+
+        totals = list(map(empty_total, stretch.outputs, parts))
+        if left_over:
+            # First, so that the loop waits for it and the two don't hold their buffers at once.
+            totals = add_tile(totals, Tile(rows, left_over, rows - left_over))
+        totals, _ = lax.scan(step, totals, jnp.arange(trips, dtype=jnp.int32) * size)
+        pairs = zip(totals, stretch.outputs)
+        return [cast_like(total.astype(var.aval.dtype), var.aval) for total, var in pairs]
+
+    return looped

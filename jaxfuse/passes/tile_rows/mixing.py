@@ -1,0 +1,38 @@
+"""What ends a stretch."""
+
+from jax.extend.core import JaxprEqn
+
+from jaxfuse.graph import Graph, bodies, primitives, user_line
+from jaxfuse.graph.dimensions import Partial
+from jaxfuse.graph.rows import Spread
+from jaxfuse.graph.stretches import stays_in_tile
+
+
+def mixers(graph: Graph, spread: Spread) -> list[JaxprEqn]:
+    """The equations that need all rows of an activation at once, and that rows then wait for."""
+    flows = spread.flows
+    heavy = [
+        index
+        for index, eqn in enumerate(graph.eqns)
+        if eqn.primitive.name in primitives.CONTRACTIONS or bodies(eqn)
+    ]
+    # What mixes only the batch, such as a count of its tokens, is done before the stretch begins.
+    activations = graph.descendants(heavy) if heavy else set(range(len(graph.eqns)))
+    awaited = graph.ancestors(i for i in flows if any(type(p) is int for p in flows[i].results))
+    found = {
+        index
+        for index in flows.keys() & awaited & activations
+        if any(isinstance(part, Partial) for part in flows[index].results)
+    }
+    for var, _ in spread.axes:
+        if (producer := graph.producer.get(var)) in activations:
+            assert producer is not None
+            found.update(
+                reader
+                for reader in graph.consumers(var)
+                if reader not in flows
+                or (producer in flows and not stays_in_tile(graph, flows, producer, reader))
+            )
+    # A line's gradient mixes the rows as the line does, so the first equation of each tells enough.
+    by_line = {user_line(graph.eqns[index]): index for index in sorted(found, reverse=True)}
+    return [graph.eqns[index] for index in sorted(by_line.values())]
