@@ -1,0 +1,82 @@
+"""A kernel as a pure primitive that `grad`, `vmap` and `shard_map` can take.
+
+An in-place Pallas call has no derivative, loses weak types, and under Mosaic GPU works on refs,
+which are effects and may not vary over a mesh. So the call sits inside one equation, which has the
+types of the equations that it replaces, and turns back into them when it is transformed.
+"""
+
+import dataclasses
+import functools
+import itertools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from jaxfuse import compat
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reference:
+    """The equations that a kernel stands for. They don't run, so they are not a sub-jaxpr."""
+
+    jaxpr: ClosedJaxpr
+
+    def __repr__(self) -> str:
+        return f"<{len(self.jaxpr.eqns)} equations>"
+
+
+def call(kernel: ClosedJaxpr, reference: ClosedJaxpr, *arguments: Any) -> Sequence[jax.Array]:
+    """Runs `kernel` in place of `reference`, which computes the same."""
+    return kernel_p.bind(*arguments, kernel=kernel, reference=_Reference(reference))
+
+
+def without_deprecation_of_triton() -> warnings.catch_warnings:
+    """The user has no Triton code to migrate, and on an older GPU nothing to migrate to."""
+    return warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+
+
+def _run_eagerly(*arguments: Any, **params: Any) -> Sequence[jax.Array]:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(kernel_p.bind, **params))(*arguments)
+
+
+def _lower(
+    context: mlir.LoweringRuleContext, *operands: Any, kernel: ClosedJaxpr, reference: _Reference
+) -> Any:
+    context = context.replace(avals_in=kernel.in_avals, avals_out=kernel.out_avals)
+    with compat.kernel_context(), without_deprecation_of_triton():
+        return mlir.lower_fun(jaxpr_as_fun(kernel))(context, *operands)
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, kernel: ClosedJaxpr, reference: _Reference
+) -> Any:
+    # Zeros stay symbolic on both sides: a real zero times an infinite slope would be a NaN.
+    perturbed = [not isinstance(tangent, ad.Zero) for tangent in tangents]
+    derivative, moved = ad.jvp_jaxpr(reference.jaxpr, perturbed, False)
+    values = iter(jaxpr_as_fun(derivative)(*primals, *itertools.compress(tangents, perturbed)))
+    outputs = [next(values) for _ in moved]
+    return outputs, [
+        next(values) if nonzero else ad.Zero(aval.to_tangent_aval())
+        for nonzero, aval in zip(moved, reference.jaxpr.out_avals, strict=True)
+    ]
+
+
+def _batch(
+    arguments: Sequence[Any], dims: Sequence[Any], *, kernel: ClosedJaxpr, reference: _Reference
+) -> Any:
+    outputs = jax.vmap(jaxpr_as_fun(reference.jaxpr), tuple(dims))(*arguments)
+    return outputs, [0] * len(outputs)
+
+
+kernel_p = Primitive("elementwise_kernel")
+kernel_p.multiple_results = True
+kernel_p.def_impl(_run_eagerly)
+kernel_p.def_abstract_eval(lambda *_, kernel, reference: reference.jaxpr.out_avals)
+mlir.register_lowering(kernel_p, _lower)
+ad.primitive_jvps[kernel_p] = _jvp
+batching.primitive_batchers[kernel_p] = _batch

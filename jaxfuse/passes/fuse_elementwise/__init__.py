@@ -1,0 +1,104 @@
+"""Elementwise chains as Pallas kernels, many leaves to a launch."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+from jax.extend.core import ClosedJaxpr
+
+from jaxfuse.arguments import check_choice, check_count
+from jaxfuse.context import Context, on_one_device
+from jaxfuse.graph import Edit, Graph, Scope, descend, inline_calls
+from jaxfuse.passes.fuse_elementwise.buffers import threading_of, threading_within
+from jaxfuse.passes.fuse_elementwise.equations import is_elementwise
+from jaxfuse.passes.fuse_elementwise.planning import Kernel, plan
+
+
+@dataclasses.dataclass(frozen=True)
+class FuseElementwise:
+    """Turns elementwise chains into Pallas GPU kernels.
+
+    XLA launches one kernel for each leaf of an optimizer's state. Here independent chains that
+    compute the same formula share a launch, whatever their shapes, and write in place.
+
+    Attributes:
+        policy: `"profitable"` takes only the updates of many small leaves, on a GPU. `"always"`
+            takes every chain that it can.
+        backend: `"mosaic"`, `"triton"`, or `"auto"` to pick by the GPU and the version of JAX.
+        interpret: Whether kernels run as plain JAX, which a CPU can do. It is for testing.
+        min_ops: The fewest elementwise operations that make a chain.
+    """
+
+    policy: Literal["profitable", "always"] = "profitable"
+    backend: Literal["auto", "mosaic", "triton"] = "auto"
+    interpret: bool = False
+    min_ops: int = 2
+
+    def __post_init__(self) -> None:
+        check_choice("policy", self.policy, "profitable", "always")
+        check_choice("backend", self.backend, "auto", "mosaic", "triton")
+        check_choice("interpret", self.interpret, False, True)
+        check_count("min_ops", self.min_ops)
+
+    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+        always = self.policy == "always"
+        if context.platform != "gpu" and not (always and self.interpret):
+            hint = "interpret=True runs them here, for testing" if always else None
+            context.declined(
+                f"kernels are for GPUs, not for a {context.platform.upper()}", hint=hint
+            )
+            return jaxpr
+
+        # These load Pallas.
+        from jaxfuse.kernels.build import Unsupported, choose_backend
+        from jaxfuse.passes.fuse_elementwise.rewriting import rewrite
+
+        device = (context.devices or jax.devices())[0]
+        try:
+            backend = choose_backend(self.backend, self.interpret, device)
+        except Unsupported as reason:
+            context.declined(str(reason))
+            return jaxpr
+
+        flat = inline_calls(jaxpr)
+        threading = threading_of(flat, context.aliases)
+        shardings = dict(zip(flat.jaxpr.invars, context.in_shardings))
+
+        def fuse_body(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
+            if scope.parents and is_elementwise(scope.parents[-1], backend.lacks):
+                return body  # The whole call joins a chain further out.
+            whole = on_one_device(context, scope)
+            if not whole and (context.devices is None or scope.manual_axes):
+                reason = "how the arrays lie across devices can't be seen from here"
+                context.declined(reason, hint="fuse the outermost function, or map over every axis")
+                return body
+            graph = Graph(body)
+            planned = plan(
+                graph,
+                always=always,
+                min_ops=self.min_ops,
+                lacking=backend.lacks,
+                threading=threading_within(scope, threading),
+                shardings=None if whole else shardings,
+            )
+            for position, reason in planned.declined:
+                context.declined(reason, graph.eqns[position])
+            edit = Edit(graph)
+            for kernel in planned.kernels:
+                last = graph.eqns[kernel.chains[0].positions[-1]]
+                try:
+                    rewrite(edit, kernel, backend)
+                except Unsupported as reason:
+                    context.declined(str(reason), last)
+                else:
+                    context.applied(_describe(kernel, backend.title), last)
+            return edit.finish()
+
+        fused = descend(flat, fuse_body)
+        return jaxpr if fused is flat else fused
+
+
+def _describe(kernel: Kernel, backend: str) -> str:
+    count, operations = len(kernel.chains), kernel.chains[0].operations
+    chains = "a chain" if count == 1 else f"{count} chains"
+    return f"{chains} of {operations} operations in one {backend} launch, {kernel.group.name}"

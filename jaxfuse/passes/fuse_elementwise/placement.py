@@ -1,0 +1,60 @@
+"""How a chain's arrays lie across devices. XLA can't partition a kernel, so it has to be known."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jax.extend.core import Var
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, Sharding
+
+from jaxfuse.graph import Graph, size
+from jaxfuse.kernels.group import Shape
+from jaxfuse.passes.fuse_elementwise.chains import Chain
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """For each dimension, the axes of `mesh` that split it. Without a mesh there is one device."""
+
+    mesh: AbstractMesh | None = None
+    splits: tuple[tuple[Any, ...], ...] = ()
+
+    @property
+    def axes(self) -> tuple[Any, ...]:
+        return tuple(axis for axes in self.splits for axis in axes)
+
+    def shard_shape(self, shape: Shape) -> Shape:
+        if self.mesh is None:
+            return shape
+        parts = (math.prod(self.mesh.shape[axis] for axis in axes) for axes in self.splits)
+        return tuple(length // count for length, count in zip(shape, parts, strict=True))
+
+
+def place(graph: Graph, chain: Chain, shardings: Mapping[Var, Sharding | None]) -> Placement | str:
+    """The placement of a chain on several devices, or the reason why it has none."""
+    dense = chain.dense_operands
+    if any(
+        size(var) > 1 and var.aval.shape != chain.shape for var, _ in chain.translation.operands
+    ):
+        return "an operand is broadcast across several devices"
+    found = [_placement_of(var, shardings.get(var)) for var in dense]
+    known = list(dict.fromkeys(placement for placement in found if placement is not None))
+    if len(known) > 1:
+        return "its operands are sharded in different ways"
+    # A gradient's sharding is XLA's to choose, but it has to meet that of the state that it updates.
+    updates_state = not graph.returned.isdisjoint(chain.translation.results)
+    if not known or (None in found and not updates_state):
+        return "the sharding of its operands is not known, and a wrong guess would gather them"
+    return known[0]
+
+
+def _placement_of(var: Var, sharding: Sharding | None) -> Placement | None:
+    if not isinstance(sharding, NamedSharding):
+        sharding = var.aval.sharding
+        if not sharding.mesh.are_all_axes_explicit:
+            return None
+    mesh, entries = sharding.mesh, [*sharding.spec, *[None] * (var.aval.ndim - len(sharding.spec))]
+    splits = tuple(() if e is None else e if isinstance(e, tuple) else (e,) for e in entries)
+    automatic = (AxisType.Auto,) * len(mesh.axis_names)
+    return Placement(AbstractMesh(mesh.axis_sizes, mesh.axis_names, automatic), splits)
