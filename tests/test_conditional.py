@@ -257,7 +257,9 @@ def test_a_collective_over_a_vmap_axis(residuals):
     body = lambda x, w: lax.psum(x @ w, "rows")
     total = lambda loss: lambda *a: jax.vmap(loss, (0, None, None), axis_name="rows")(*a).sum()
     reference = lambda x, w, pred: (jnp.where(pred, body(x, w), x) ** 2).sum()
-    assert_agree(differentiate(total(gated(residuals, body))), differentiate(total(reference)), X, W)
+    assert_agree(
+        differentiate(total(gated(residuals, body))), differentiate(total(reference)), X, W
+    )
 
 
 def test_there_is_no_forward_mode():

@@ -12,6 +12,7 @@ from jaxfuse.conditional.divergence import check_no_collectives, localized, vary
 from jaxfuse.conditional.effects import recomputing
 from jaxfuse.conditional.switch import Branch, switch, zeros
 from jaxfuse.conditional.vjp import Block, run_block
+from jaxfuse.graph import nbytes, variables
 from jaxfuse.graph.splicing import cast_like
 
 
@@ -59,7 +60,11 @@ def conditional_block(
     else:
         skipped, other_shapes = jax.make_jaxpr(lambda: otherwise(*operands), return_shape=True)()
         _check_same_types(shapes, other_shapes)
-    outs = _run(pred, (skipped, taken), save_residuals=residuals == "save")
+    sides = skipped, taken
+    # XLA may copy what a branch hands on unchanged, unless that is branch 0.
+    if _bytes_handed_on(taken) > _bytes_handed_on(skipped):
+        pred, sides = ~pred, (taken, skipped)
+    outs = _run(pred, sides, save_residuals=residuals == "save")
     return jax.tree.unflatten(jax.tree.structure(shapes), outs)
 
 
@@ -93,6 +98,11 @@ def _suits_custom_vjp(side: ClosedJaxpr) -> bool:
     """A custom VJP loses gradients that flow through refs, and the names of `vmap` axes."""
     mesh_axes = jax.sharding.get_abstract_mesh().manual_axes
     return not compat.has_side_effects(side) and compat.named_axes(side) <= {*mesh_axes}
+
+
+def _bytes_handed_on(side: ClosedJaxpr) -> int:
+    inputs = set(side.jaxpr.constvars)
+    return sum(nbytes(var) for var in variables(side.jaxpr.outvars) if var in inputs)
 
 
 def _as_scalar_bool(pred: Any) -> jax.Array:

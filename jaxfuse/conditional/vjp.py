@@ -16,7 +16,7 @@ from jaxfuse.conditional.switch import Branch, batchable_switch
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """The static part of a block. `branches` are ordered as in `lax.switch`: skipped, taken."""
+    """The static part of a block. `branches` are for a false predicate, then a true one."""
 
     branches: tuple[Branch, ...]
     save_residuals: bool
@@ -87,21 +87,21 @@ def _run_and_linearize(
     block: Block, pred: Any, args: list[Any], perturbed: tuple[int, ...]
 ) -> tuple[list[Any], list[Any]]:
     """Runs a block whose branches also return their residuals. Gives the outputs and the JVPs."""
-    skipped, taken = (_Linearization(branch, args, perturbed) for branch in block.branches)
+    first, second = (_Linearization(branch, args, perturbed) for branch in block.branches)
 
-    def run_skipped(*args: Any) -> list[Any]:
-        outs, saved = skipped.run(*args)
-        return [*saved, *[None] * taken.saved_count, *outs]
+    def run_first(*args: Any) -> list[Any]:
+        outs, saved = first.run(*args)
+        return [*saved, *[None] * second.saved_count, *outs]
 
-    def run_taken(*args: Any) -> list[Any]:
-        outs, saved = taken.run(*args)
-        return [*[None] * skipped.saved_count, *saved, *outs]
+    def run_second(*args: Any) -> list[Any]:
+        outs, saved = second.run(*args)
+        return [*[None] * first.saved_count, *saved, *outs]
 
-    results = run_block(dataclasses.replace(block, branches=(run_skipped, run_taken)), pred, args)
-    middle, end = skipped.saved_count, skipped.saved_count + taken.saved_count
+    results = run_block(dataclasses.replace(block, branches=(run_first, run_second)), pred, args)
+    middle, end = first.saved_count, first.saved_count + second.saved_count
     return results[end:], [
-        skipped.jvp(args, results[:middle]),
-        taken.jvp(args, results[middle:end]),
+        first.jvp(args, results[:middle]),
+        second.jvp(args, results[middle:end]),
     ]
 
 

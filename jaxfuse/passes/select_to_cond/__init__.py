@@ -7,9 +7,10 @@ from typing import Literal
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse.context import Context
-from jaxfuse.graph import Graph, Scope, Timeline, descend, nbytes
+from jaxfuse.graph import Graph, Scope, descend, nbytes
 from jaxfuse.graph.inlining import map_bodies
 from jaxfuse.passes.select_to_cond.legality import Obstacle
+from jaxfuse.passes.select_to_cond.memory import peak_bytes
 from jaxfuse.passes.select_to_cond.planning import Move, plan
 from jaxfuse.passes.select_to_cond.rewriting import resolve_constant_conds, rewrite
 
@@ -56,7 +57,7 @@ class _Rewriter:
             self._decline(reason, graph.eqns[index])
         if not planned.moves:
             return jaxpr
-        moves, rewritten = self._within_memory(graph, planned.moves)
+        moves, rewritten = self._within_memory(graph, scope, planned.moves)
         for move in moves:
             self.context.applied(_describe(move), graph.eqns[move.gate])
 
@@ -70,20 +71,20 @@ class _Rewriter:
         return map_bodies(rewritten, visit_new_branch) if nest else rewritten
 
     def _within_memory(
-        self, graph: Graph, moves: tuple[Move, ...]
+        self, graph: Graph, scope: Scope, moves: tuple[Move, ...]
     ) -> tuple[list[Move], ClosedJaxpr]:
         rewritten = rewrite(graph, moves)
         if self.forced:
             return list(moves), rewritten
-        limit = Timeline(graph).peak + self._spare_bytes
-        if Timeline(Graph(rewritten)).peak <= limit:
+        limit = self._peak(graph, scope) + self._spare_bytes
+        if self._peak(Graph(rewritten), scope) <= limit:
             return list(moves), rewritten
         kept: list[Move] = []
         rewritten = graph.jaxpr
         for number, move in enumerate(moves):
             if len(moves) > 1 and number < _MAX_MEMORY_TRIALS:
                 trial = rewrite(graph, [*kept, move])
-                if Timeline(Graph(trial)).peak <= limit:
+                if self._peak(Graph(trial), scope) <= limit:
                     kept.append(move)
                     rewritten = trial
                     continue
@@ -93,9 +94,12 @@ class _Rewriter:
     @functools.cached_property
     def _spare_bytes(self) -> float:
         graph = Graph(self.program)
-        donated = (var for var, flag in zip(graph.invars, self.context.donated) if flag)
-        held = sum(map(nbytes, [*graph.invars, *graph.outvars])) - sum(map(nbytes, donated))
-        return _MAX_MEMORY_GROWTH * (held + Timeline(graph).peak)
+        return _MAX_MEMORY_GROWTH * (sum(map(nbytes, graph.invars)) + self._peak(graph, Scope()))
+
+    def _peak(self, graph: Graph, scope: Scope) -> int:
+        if scope.parents:  # A body writes its results into buffers that exist either way.
+            return peak_bytes(graph, range(len(graph.outvars)))
+        return peak_bytes(graph, set(self.context.aliases.values()))
 
     def _decline(self, obstacle: Obstacle, eqn: JaxprEqn) -> None:
         reason, hint = obstacle.value

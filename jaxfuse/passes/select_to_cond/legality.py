@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
 from jaxfuse.graph import Scope, bodies, is_array, variables, walk
-from jaxfuse.passes.select_to_cond.folding import Constants
+from jaxfuse.graph.folding import Constants
 
 # These declare no effect, but the caller can count how often they run.
 _OBSERVABLE = frozenset({"buffer_callback", "pure_callback", "rng_uniform"})

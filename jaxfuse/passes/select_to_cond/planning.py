@@ -9,8 +9,8 @@ from jax.extend.core import Var
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from jaxfuse.graph import Graph, Scope, bodies, size
-from jaxfuse.passes.select_to_cond.folding import find_constants
+from jaxfuse.graph import Graph, Scope, size
+from jaxfuse.graph.folding import find_constants
 from jaxfuse.passes.select_to_cond.legality import Obstacle, obstacle
 from jaxfuse.passes.select_to_cond.predicates import Predicate, find_predicates
 from jaxfuse.passes.select_to_cond.profit import unfused_work, why_unprofitable
@@ -55,7 +55,9 @@ def plan(graph: Graph, scope: Scope, platform: str, forced: bool) -> Plan:
 
 
 class _Planner:
-    def __init__(self, graph: Graph, scope: Scope, platform: str, forced: bool, budget: int) -> None:
+    def __init__(
+        self, graph: Graph, scope: Scope, platform: str, forced: bool, budget: int
+    ) -> None:
         self._graph, self._scope, self._platform = graph, scope, platform
         self._forced, self._budget = forced, budget
         self._constants = find_constants(graph.jaxpr, {})
@@ -78,10 +80,13 @@ class _Planner:
 
         outcomes = Outcomes(graph, predicate, self._constants, movable)
         for index in sorted(outcomes.stuck):
-            reason = in_the_way(index)
-            # A lone cast to varying stays outside the cond, and holds no work back.
-            if reason and (reason is not Obstacle.SHARED_VALUE or bodies(graph.eqns[index])):
-                self.declined.append((reason, index))
+            if graph.eqns[index].primitive.name == "pvary":
+                # The cast costs nothing. What it holds back may.
+                sources = graph.producers(graph.eqns[index].invars)
+                held = [i for i in sources if graph.eqns[i].effects or self._work([i])]
+            else:
+                held = [index]
+            self.declined += [(reason, i) for i in held if (reason := in_the_way(i))]
         for index, readers in sorted(outcomes.still_read.items()):
             if self._only_for_effects.issuperset(readers) and self._is_large([index]):
                 self.declined.append((Obstacle.EFFECT, index))

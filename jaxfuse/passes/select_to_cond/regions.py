@@ -17,7 +17,7 @@ from jax.extend.core import Var
 
 from jaxfuse.compat import Atom
 from jaxfuse.graph import Graph, primitives, size, variables
-from jaxfuse.passes.select_to_cond.folding import (
+from jaxfuse.graph.folding import (
     Constants,
     Filled,
     Fold,
@@ -61,7 +61,11 @@ class Outcomes:
     """What each value of one predicate makes of a graph."""
 
     def __init__(
-        self, graph: Graph, predicate: Predicate, constants: Constants, movable: Callable[[int], bool]
+        self,
+        graph: Graph,
+        predicate: Predicate,
+        constants: Constants,
+        movable: Callable[[int], bool],
     ) -> None:
         self._graph, self._predicate = graph, predicate
         self._constants, self._movable = constants, movable
@@ -222,12 +226,20 @@ class Outcomes:
             if (
                 any(reader in kept for reader in graph.successors[index])
                 or unfused_work(eqn)
-                or eqn.primitive.name in primitives.REDUCTIONS
+                or self._tidies_results(index)
                 or any(self._discards(value, index) for value in (0, 1))
                 or any(self._hands_on_buffer(folds.get(index)) for folds in self._folds)
             ):
                 kept.add(index)
         return kept
+
+    def _tidies_results(self, index: int) -> bool:
+        """Whether the equation leaves the `cond` less to return, or a better layout for it."""
+        eqn = self._graph.eqns[index]
+        if eqn.primitive.name in primitives.REDUCTIONS | primitives.RESHAPES:
+            return True
+        sources = self._graph.producers(eqn.invars)
+        return eqn.primitive.name == "add_any" and sum(i in self.folding for i in sources) == 2
 
     def _discards(self, value: int, index: int) -> bool:
         graph, folds = self._graph, self._folds[value]

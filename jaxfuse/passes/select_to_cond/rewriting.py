@@ -11,8 +11,8 @@ from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
 from jaxfuse import compat
 from jaxfuse.compat import Atom
 from jaxfuse.graph import Edit, Graph, Scope, bodies, is_array
+from jaxfuse.graph.folding import find_constants, value_of
 from jaxfuse.graph.splicing import cast_like
-from jaxfuse.passes.select_to_cond.folding import find_constants, value_of
 from jaxfuse.passes.select_to_cond.planning import Move
 from jaxfuse.passes.select_to_cond.profit import unfused_work
 from jaxfuse.passes.select_to_cond.regions import Region, Side
@@ -24,7 +24,9 @@ def rewrite(graph: Graph, moves: Iterable[Move]) -> ClosedJaxpr:
         # As early as its work began: a layer's update must not hold back the layers below it.
         start = min(region.replaced)
         operands = [region.pred, *region.inputs]
-        edit.replace(region.replaced, partial(_cond, graph, region), operands, region.outputs, start)
+        edit.replace(
+            region.replaced, partial(_cond, graph, region), operands, region.outputs, start
+        )
     return edit.finish()
 
 

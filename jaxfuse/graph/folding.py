@@ -12,7 +12,10 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxfuse import compat
 from jaxfuse.compat import Atom
-from jaxfuse.graph import Graph, bodies, is_array, primitives
+from jaxfuse.graph import primitives
+from jaxfuse.graph.bodies import bodies
+from jaxfuse.graph.costs import is_array
+from jaxfuse.graph.dependencies import Graph
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,31 @@
+"""An estimate of peak memory that is fair to a `cond`."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from jaxfuse.graph import Graph, Timeline, bodies, nbytes
+
+
+def peak_bytes(graph: Graph, in_place: Collection[int] = ()) -> int:
+    """The most bytes held beyond the inputs. The outputs at `in_place` reuse an input's buffer.
+
+    `Timeline` charges a `cond` for all its results while its body runs. XLA lends a result's
+    buffer to temporaries until the result is written, and that matters for a whole layer.
+    """
+    live = Timeline(graph).live.copy()
+    written = np.zeros_like(live)
+    reused = set()
+    for position, atom in enumerate(graph.outvars):
+        if position in in_place:
+            reused.add(id(atom))
+        else:
+            written[graph.producer_of(atom) or 0] += nbytes(atom)
+    for index, eqn in enumerate(graph.eqns):
+        if eqn.primitive.name == "cond":
+            branches = [Graph(body) for body in bodies(eqn)]
+            free = {i for i, var in enumerate(eqn.outvars) if id(var) in reused}
+            results = sum(nbytes(var) for i, var in enumerate(eqn.outvars) if i not in free)
+            charged = results + max(Timeline(branch).peak for branch in branches)
+            live[index] += max(peak_bytes(branch, free) for branch in branches) - charged
+    return int((live + written.cumsum()).max())
