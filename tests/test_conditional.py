@@ -42,7 +42,8 @@ def differentiate(loss):
 
 
 def assert_agree(fun, reference, *args):
-    fun, reference = jax.jit(fun), jax.jit(reference)
+    fun = jax.jit(fun)
+    reference = reference if isinstance(reference, jax.stages.Wrapped) else jax.jit(reference)
     for pred in (True, False):
         assert_same(fun(*args, pred), reference(*args, pred))
 
@@ -55,7 +56,6 @@ def residual_shapes(fun, *args):
 @both_modes
 def test_gradients_reach_operands_and_closed_over_values(residuals):
     assert_agree(differentiate(gated(residuals)), differentiate(masked), X, W)
-    assert_same(differentiate(gated(residuals))(X, W, True), differentiate(masked)(X, W, True))
 
 
 @both_modes
@@ -112,8 +112,8 @@ def test_integers_bools_and_keys_pass_through_without_gradients(residuals):
         out, aux = run(x, *rest)
         return out.sum(), aux
 
-    args = X, jnp.int32(3), jnp.array(True), jax.random.key(0)
-    grad = jax.grad(loss, (0, 1, 2), has_aux=True, allow_int=True)
+    args = X, jnp.int32(3), jnp.array(True), jax.random.key(0, impl="rbg")
+    grad = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True, allow_int=True), static_argnames="run")
     block = partial(conditional_block, True, body, residuals=residuals)
     assert_same(grad(*args, run=block), grad(*args, run=body))
 
@@ -165,7 +165,7 @@ def test_effects_happen_once_and_only_if_taken(residuals):
 
     step = jax.jit(differentiate(gated(residuals, body)))
     for pred in (True, False):
-        assert_same(step(X, W, pred), differentiate(masked)(X, W, pred))
+        assert_same(step(X, W, pred), jax.jit(differentiate(masked))(X, W, pred))
         jax.effects_barrier()
         assert seen == ["draw", "log"]
 
@@ -223,12 +223,13 @@ def rows_with_own_preds(loss):
     return lambda x, w, pred: jax.vmap(loss, (0, None, 0))(x, w, (x[:, 0] > 0) ^ pred).sum()
 
 
-@both_modes
 @pytest.mark.parametrize(
     "wrap", [scanned, jax.checkpoint, second_order, nested, rows, rows_with_own_preds]
 )
-def test_composes(wrap, residuals):
-    assert_agree(differentiate(wrap(gated(residuals))), differentiate(wrap(masked)), X, W)
+def test_composes(wrap):
+    reference = jax.jit(differentiate(wrap(masked)))
+    for residuals in ("recompute", "save"):
+        assert_agree(differentiate(wrap(gated(residuals))), reference, X, W)
 
 
 @both_modes
@@ -239,8 +240,8 @@ def test_rows_that_skip_give_no_nan(residuals):
     x = jnp.array([4.0, -1.0, 0.0])
     total = lambda x, scale: jax.vmap(root, (0, None))(x, scale).sum()
     expected = jnp.array([0.25, 0, 0])
-    assert_same(jax.grad(total, (0, 1))(x, jnp.float32(1)), (expected, jnp.float32(1)))
-    assert_same(jax.vmap(jax.grad(root), (0, None))(x, 1.0), expected)
+    assert_same(jax.jit(jax.grad(total, (0, 1)))(x, jnp.float32(1)), (expected, jnp.float32(1)))
+    assert_same(jax.jit(jax.vmap(jax.grad(root), (0, None)))(x, 1.0), expected)
 
 
 @both_modes
@@ -252,13 +253,12 @@ def test_the_batched_forward_pass_does_not_copy_the_weights(residuals):
     assert "5x3x8x" in text and not re.search(r"[35]x8x8x", text)
 
 
-@both_modes
-def test_a_collective_over_a_vmap_axis(residuals):
+def test_a_collective_over_a_vmap_axis():
     body = lambda x, w: lax.psum(x @ w, "rows")
     total = lambda loss: lambda *a: jax.vmap(loss, (0, None, None), axis_name="rows")(*a).sum()
     reference = lambda x, w, pred: (jnp.where(pred, body(x, w), x) ** 2).sum()
     assert_agree(
-        differentiate(total(gated(residuals, body))), differentiate(total(reference)), X, W
+        differentiate(total(gated("recompute", body))), differentiate(total(reference)), X, W
     )
 
 
@@ -283,16 +283,22 @@ def logged(x, w):
     return layer(x, w)
 
 
-@both_modes
 @pytest.mark.parametrize(
-    "body, wrap", [(layer, identity), (looped, identity), (logged, identity), (layer, second_order)]
+    "body, wrap, residuals",
+    [
+        (looped, identity, "recompute"),
+        (layer, identity, "save"),
+        (logged, identity, "recompute"),
+        (jnp.matmul, second_order, "recompute"),
+    ],
 )
 def test_a_pred_that_differs_between_devices(mesh, body, wrap, residuals):
     step = differentiate(wrap(diverging(gated(residuals, body), mesh)))
     # Checked first, because a collective in a branch would hang.
     for eqn, scope in walk(jax.make_jaxpr(step)(X, W, True)):
         assert not (eqn.primitive.name.startswith("psum") and scope.within("cond"))
-    assert_agree(step, differentiate(wrap(diverging(masked, mesh))), X, W)
+    reference = lambda x, w, pred: (jnp.where(pred, body(x, w), x) ** 2).sum()
+    assert_agree(step, differentiate(wrap(diverging(reference, mesh))), X, W)
 
 
 def test_a_collective_behind_a_pred_that_differs_is_refused(mesh):

@@ -76,20 +76,22 @@ def fused(fun):
     ],
 )
 def test_the_gradient_is_finite_inside_and_outside(fun):
-    plain = jax.jit(gradient(fun))(X, SCALE)
-    assert not np.isfinite(plain[0]).all()
     # Forward mode selects after it multiplies, so it has no NaN to begin with.
-    expected = jax.jit(jax.jacfwd(lambda *args: fun(*args).sum(), (0, 1)))(X, SCALE)
+    forward = jax.jacfwd(lambda *args: fun(*args).sum(), (0, 1))
+    plain = fun, gradient(fun), forward
+    rewritten = fused(fun), fused(gradient(fun)), gradient(fused(fun))
+    run = jax.jit(lambda *args: [each(*args) for each in (*plain, *rewritten)])
+    value, with_nan, expected, fused_value, inside, outside = run(X, SCALE)
+    assert not np.isfinite(with_nan[0]).all()
     assert all(np.isfinite(leaf).all() for leaf in expected)
-    assert_same(fused(gradient(fun))(X, SCALE), expected)
-    assert_same(jax.jit(gradient(matches_jit(fun, X, SCALE, passes=PASSES)))(X, SCALE), expected)
+    assert_same((fused_value, inside, outside), (value, expected, expected))
 
 
 def test_inside_shard_map(mesh):
     sharded = jax.shard_map(root, mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"))
     expected = gradient(fused(root))(X, SCALE)
     assert_same(fused(gradient(sharded))(X, SCALE), expected)
-    assert_same(gradient(fused(sharded))(X, SCALE), expected)
+    assert_same(jax.jit(gradient(fused(sharded)))(X, SCALE), expected)
 
 
 def test_second_derivatives_are_right_where_a_cotangent_happens_to_be_zero():

@@ -133,10 +133,11 @@ def _check_same_types(taken: Any, skipped: Any) -> None:
                 f"{from_body.get(path, 'missing')} from body and "
                 f"{from_otherwise.get(path, 'missing')} from otherwise"
             )
-    if jax.tree.structure(taken) != jax.tree.structure(skipped):
+    trees: list[Any] = [jax.tree.structure(taken), jax.tree.structure(skipped)]
+    if trees[0] != trees[1]:
         raise TypeError(
             f"body and otherwise must return the same structure, but body returns "
-            f"{jax.tree.structure(taken)} and otherwise {jax.tree.structure(skipped)}"
+            f"{trees[0]} and otherwise {trees[1]}"
         )
 
 

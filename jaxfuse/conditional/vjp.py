@@ -115,9 +115,11 @@ class _Linearization:
             return jvp, outs
 
         self._traced, shapes = jax.make_jaxpr(linearize, return_shape=True)(*args)
-        self._jvp_tree, self._out_tree = map(jax.tree.structure, shapes)
+        jvp_leaves, jvp_tree = jax.tree.flatten(shapes[0])
+        self._jvp_tree: Any = jvp_tree
+        self._out_tree: Any = jax.tree.structure(shapes[1])
         positions = {id(var): i for i, var in enumerate(self._traced.jaxpr.invars)}
-        residuals = self._traced.jaxpr.outvars[: self._jvp_tree.num_leaves]
+        residuals = self._traced.jaxpr.outvars[: len(jvp_leaves)]
         self._forwarded = [positions.get(id(atom)) for atom in residuals]
         self.saved_count = self._forwarded.count(None)
 

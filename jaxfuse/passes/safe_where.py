@@ -290,7 +290,7 @@ def _guarded(eqns: Sequence[JaxprEqn], inputs: Sequence[Var], *args: Any) -> lis
         with compat.context_of(eqn):
             operands = [operand(atom, used[out]) for atom in eqn.invars]
             if eqn.primitive.name == "select_n":
-                operands = jnp.broadcast_arrays(*operands)
+                operands = list(jnp.broadcast_arrays(*operands))
             broadcasts = eqn.primitive.name == "broadcast_in_dim"
             [value] = operands if broadcasts else compat.bind(eqn, operands)
             rebuilt[out] = jnp.broadcast_to(value, result.aval.shape)

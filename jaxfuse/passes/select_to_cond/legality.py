@@ -41,6 +41,10 @@ class Obstacle(enum.Enum):
         "the conds would repeat too much of the work when it is kept",
         "SelectToCond(policy='always') moves it anyway",
     )
+    LIKELY = (
+        "the predicate is drawn at random, and keeps the work too often to pay for recomputing it",
+        "conditional_block(..., residuals='save') skips it without recomputing",
+    )
     MEMORY = (
         "a cond would raise peak memory by more than 15%",
         "SelectToCond(policy='always') moves it anyway",

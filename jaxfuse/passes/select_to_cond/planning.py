@@ -12,6 +12,7 @@ from scipy.sparse.csgraph import connected_components
 from jaxfuse.graph import Graph, Scope, size
 from jaxfuse.graph.folding import find_constants
 from jaxfuse.passes.select_to_cond.legality import Obstacle, obstacle
+from jaxfuse.passes.select_to_cond.odds import probability
 from jaxfuse.passes.select_to_cond.predicates import Predicate, find_predicates
 from jaxfuse.passes.select_to_cond.profit import unfused_work, why_unprofitable
 from jaxfuse.passes.select_to_cond.regions import Outcomes, Region
@@ -120,13 +121,24 @@ class _Planner:
                 if skipped and not reason:
                     paying.append(stage)
             if len(paying) == len(stages):
-                repeated = sum(self._work(region.members) for region in regions)
-                if self._forced or repeated <= _MAX_RECOMPUTATION * self._work(outcomes.members):
-                    return regions, None
-                return [], Obstacle.RECOMPUTATION
+                reason = None if self._forced else self._why_too_much_repeats(regions, outcomes)
+                return ([], reason) if reason else (regions, None)
             stages = paying
             outcomes.restrict([index for stage in stages for index in stage])
         return [], first_reason
+
+    def _why_too_much_repeats(self, regions: list[Region], outcomes: Outcomes) -> Obstacle | None:
+        before = self._work(outcomes.members)
+        if_false, if_true = (
+            sum(self._work(side.steps) for side in sides)
+            for sides in zip(*(region.sides for region in regions))
+        )
+        if max(if_false, if_true) > _MAX_RECOMPUTATION * before:
+            return Obstacle.RECOMPUTATION
+        chance = probability(self._graph, regions[0].pred, self._constants)
+        if chance is not None and if_false + chance * (if_true - if_false) > before:
+            return Obstacle.LIKELY
+        return None
 
     def _why_not(self, skipped: Iterable[int], outputs: Iterable[Var]) -> Obstacle | None:
         if self._forced:
