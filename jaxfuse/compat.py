@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax._src import config, core, dispatch, effects, pjit, source_info_util, stages, tree_util
 from jax._src import shard_map as shard_map_lib
-from jax._src.interpreters import mlir, pxla
+from jax._src.interpreters import ad, mlir, pxla
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import conditionals
 from jax._src.lib import _jax
@@ -30,6 +30,7 @@ Atom = Var | Literal
 ShapedArray = core.ShapedArray
 DropVar = core.DropVar
 eval_jaxpr = core.eval_jaxpr
+jvp_jaxpr = ad.jvp_jaxpr
 is_symbolic_dim = core.is_symbolic_dim
 cache_by_jaxpr = weakref_lru_cache
 

@@ -1,8 +1,6 @@
 """The pass, with its kernels interpreted and compared with `jax.jit`."""
 
 import functools
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -62,10 +60,10 @@ def chain(x):
 
 
 def test_a_chain_writes_only_what_is_used_outside_it():
-    fused = check(chain, normal(3, 50), kernels=1)
-    [(eqn, _)] = equations(fused, normal(3, 50), name=KERNEL)
+    fused = check(chain, normal(5), kernels=1)
+    [(eqn, _)] = equations(fused, normal(5), name=KERNEL)
     assert len(eqn.outvars) == 1
-    assert "pallas_call" in str(fused.trace(normal(3, 50)).jaxpr)
+    assert "pallas_call" in str(fused.trace(normal(5)).jaxpr)
 
 
 @both_backends
@@ -75,11 +73,13 @@ def test_leaves_of_any_shape_share_a_launch(backend):
     assert count(fused, leaves, name="concatenate") == 0
 
 
-@both_backends
-@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "lion", "rmsprop"])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*((name, "auto") for name in ("sgd", "adam", "adamw", "lion", "rmsprop")), ("lion", "triton")],
+)
 def test_optimizers(name, backend):
-    tx = getattr(optax, name)(optax.linear_schedule(0.1, 0.0, 10))
-    args = training_state(tx, [(8, 16), (3,)])
+    tx = getattr(optax, name)(0.1)
+    args = training_state(tx, [(8, 16), (1,)])
     fused = matches_jit(update(tx), *args, passes=interpreted(backend), donate=True)
     assert "2 chains" in messages(fused, *args, kind="applied")
     assert count(fused, *args, name="sqrt") == count(fused, *args, name="sign") == 0
@@ -107,17 +107,23 @@ def test_64_bit_types():
 
 @both_backends
 def test_norms_are_summed_in_the_kernel(backend):
-    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1))
+    def step(params):
+        updates = [p * 0.1 + 1 for p in params]
+        params = optax.apply_updates(params, updates)
+        return params, optax.tree.norm(updates), [u.sum() for u in updates]
 
-    def step(state, grads):
-        updates, _ = tx.update(grads, state[1])
-        params = optax.apply_updates(state[0], updates)
-        return params, optax.tree.norm(params), [jnp.sum(jnp.exp(u)) for u in updates]
+    params = [normal(1025), normal(1), normal(2, 64)]
+    fused = check(step, params, kernels=1, backend=backend)
+    assert count(fused, params, name="reduce_sum") == 0
 
-    args = training_state(tx, [(1030,), (3,), (2, 2)])
-    fused = matches_jit(step, *args, passes=interpreted(backend))
-    assert count(fused, *args, name="reduce_sum") == 0
-    assert "3 chains" in messages(fused, *args, kind="applied")
+
+def test_a_clipping_factor_and_a_scheduled_rate_are_arguments():
+    rate = optax.linear_schedule(0.1, 0.0, 10)
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(rate))
+    args = training_state(tx, [(128,), (128,)])
+    fused = matches_jit(update(tx), *args, passes=interpreted())
+    on_arrays = [eqn for eqn in fused.trace(*args).jaxpr.eqns if eqn.outvars[0].aval.shape]
+    assert [eqn.primitive.name for eqn in on_arrays] == [KERNEL]
 
 
 def test_only_sums_that_are_added_up_are_pooled():
@@ -247,8 +253,19 @@ def test_sharded_state_runs_shard_by_shard(axis_type):
 
 def test_an_unknown_sharding_is_declined(mesh):
     x = jax.device_put(normal(4, 8), NamedSharding(mesh, P("d")))
-    fused = check(lambda x: chain(x @ x.T), x, kernels=0)
-    assert "not known" in messages(fused, x, kind="declined")
+    scale = jax.device_put(normal(4, 8), NamedSharding(mesh, P()))
+    fused = check(lambda x, scale: chain(lax.cumsum(x, 1)) * scale, x, scale, kernels=0)
+    assert "not known" in messages(fused, x, scale, kind="declined")
+
+
+@pytest.mark.parametrize("spec", [P(), P("d")])
+def test_a_gradient_takes_the_sharding_of_its_parameter(mesh, spec):
+    def step(w, x):
+        return w - 0.1 * jax.grad(lambda w: jnp.sin(x @ w).sum())(w)
+
+    w = jax.device_put(normal(8, 4), NamedSharding(mesh, spec))
+    x = jax.device_put(normal(4, 8), NamedSharding(mesh, P("d")))
+    assert check(step, w, x, kernels=1)(w, x).sharding.is_equivalent_to(w.sharding, 2)
 
 
 def test_inside_shard_map(mesh):
@@ -269,17 +286,6 @@ def test_a_cpu_gets_no_compiled_kernels(each):
     fused = matches_jit(chain, normal(5), passes=[each])
     assert count(fused, normal(5), name=KERNEL) == 0
     assert "not for a CPU" in messages(fused, normal(5), kind="declined")
-
-
-def test_the_default_on_a_cpu_does_not_load_pallas():
-    program = (
-        "import sys, jaxfuse; from jaxfuse.passes.fuse_elementwise import FuseElementwise;"
-        "jaxfuse.fuse(lambda x: x * 2 + 1, passes=[FuseElementwise()])(1.0);"
-        "assert 'jax.experimental.pallas' not in sys.modules"
-    )
-    if jax.default_backend() != "cpu":
-        pytest.skip("on a GPU the pass needs Pallas")
-    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize(

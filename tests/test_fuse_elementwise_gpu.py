@@ -53,7 +53,7 @@ def fused_with(fun, *options):
 def test_optimizers_compile_to_one_kernel_in_place(h100s, name, monkeypatch, capfd):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
     tx = getattr(optax, name)(1e-3)
-    args = abstract_state(tx, [(256, 1024), (3,)], h100s())
+    args = abstract_state(tx, [(256, 1024), (128,)], h100s())
     compiled = fused_with(update(tx), "always").lower(*args).compile()
     assert re.search(r"\.entry jaxfuse_\w+_x2_", capfd.readouterr().out)
     assert " copy(" not in compiled.as_text()

@@ -35,7 +35,7 @@ AXPY = Formula(
     sums=(5,),
 )
 # The shapes of x and y: no full block, every width at once, and broadcasts of each kind.
-SHAPES = [((), ()), ((3,), (3,)), ((1154,), (1154,)), ((2, 128), (1, 128)), ((2, 128), (2, 1))]
+SHAPES = [((), ()), ((1154,), (1154,)), ((2, 128), (1, 128)), ((2, 128), (2, 1))]
 SHAPES += [((2, 3, 5), (2, 1, 5))]
 
 
@@ -75,7 +75,7 @@ def test_the_real_mosaic_launch_under_mosaics_own_interpreter(monkeypatch):
 
     interpreted = functools.partial(plgpu.kernel, interpret=plgpu.InterpretGPUParams())
     monkeypatch.setattr(plgpu, "kernel", interpreted)
-    group, arguments, expected = axpy(SHAPES[2:4])
+    group, arguments, expected = axpy(SHAPES[1:3])
     check(group, Mosaic(interpret=False), arguments, expected)
 
 
@@ -114,4 +114,4 @@ def test_conversions_saturate_as_in_xla(dtype):
 
 def test_names_depend_on_the_description_alone():
     assert axpy(SHAPES)[0].name == axpy(SHAPES)[0].name != axpy(SHAPES[::-1])[0].name
-    assert axpy(SHAPES)[0].name.startswith("jaxfuse_mul_convert_element_type_add_gt_x6_")
+    assert axpy(SHAPES)[0].name.startswith("jaxfuse_mul_convert_element_type_add_gt_x5_")

@@ -50,7 +50,7 @@ def dispatch(program: jax.Array, among: Sequence[Span], run: Callable[[Span], No
 
 
 def runs(shape: Shape, operand_shape: Shape) -> list[tuple[int, bool]]:
-    """`shape`, innermost first, as runs of dimensions: (their size, whether the operand has them)."""
+    """Runs of dimensions, innermost first: each one's size, and whether the operand has it."""
     dims = [(n, m == n) for n, m in zip(shape, operand_shape, strict=True) if n > 1]
     merged = itertools.groupby(reversed(dims), key=lambda dim: dim[1])
     return [(math.prod(n for n, _ in run), present) for present, run in merged]

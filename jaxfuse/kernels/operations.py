@@ -14,8 +14,9 @@ import numpy as np
 from jax import lax
 
 _FLOATS = frozenset(map(jnp.dtype, ("bfloat16", "float16", "float32", "float64")))
+# Neither back end can hold a large uint64 constant.
 _INTEGERS = frozenset(
-    np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
+    map(np.dtype, ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"))
 )
 _NUMBERS = _FLOATS | _INTEGERS
 _BITS = _INTEGERS | {np.dtype(bool)}

@@ -57,7 +57,7 @@ def _jvp(
 ) -> Any:
     # Zeros stay symbolic on both sides: a real zero times an infinite slope would be a NaN.
     perturbed = [not isinstance(tangent, ad.Zero) for tangent in tangents]
-    derivative, moved = ad.jvp_jaxpr(reference.jaxpr, perturbed, False)
+    derivative, moved = compat.jvp_jaxpr(reference.jaxpr, perturbed, False)
     values = iter(jaxpr_as_fun(derivative)(*primals, *itertools.compress(tangents, perturbed)))
     outputs = [next(values) for _ in moved]
     return outputs, [

@@ -106,6 +106,15 @@ def _fusable(graph: Graph, lacking: Collection[str]) -> dict[int, Shape]:
             shapes[position] = eqn.outvars[0].aval.shape
         if not scalar:
             serves_arrays.add(position)
+
+    # XLA also gets the rest of a norm, to fuse with adding up the kernels' partial sums.
+    from_totals: set[int] = set()
+    for position in sorted(shapes):
+        if is_total(graph.eqns[position]):
+            from_totals.add(position)
+        elif shapes[position] == () and not from_totals.isdisjoint(graph.predecessors[position]):
+            from_totals.add(position)
+            del shapes[position]
     return shapes
 
 

@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, Sharding
 
 from jaxfuse.graph import Graph, size
 from jaxfuse.kernels.group import Shape
+from jaxfuse.passes.fuse_elementwise.buffers import Threading
 from jaxfuse.passes.fuse_elementwise.chains import Chain
 
 
@@ -31,7 +32,9 @@ class Placement:
         return tuple(length // count for length, count in zip(shape, parts, strict=True))
 
 
-def place(graph: Graph, chain: Chain, shardings: Mapping[Var, Sharding | None]) -> Placement | str:
+def place(
+    graph: Graph, chain: Chain, shardings: Mapping[Var, Sharding | None], threading: Threading
+) -> Placement | str:
     """The placement of a chain on several devices, or the reason why it has none."""
     dense = chain.dense_operands
     if any(
@@ -42,11 +45,20 @@ def place(graph: Graph, chain: Chain, shardings: Mapping[Var, Sharding | None]) 
     known = list(dict.fromkeys(placement for placement in found if placement is not None))
     if len(known) > 1:
         return "its operands are sharded in different ways"
-    # A gradient's sharding is XLA's to choose, but it has to meet that of the state that it updates.
-    updates_state = not graph.returned.isdisjoint(chain.translation.results)
-    if not known or (None in found and not updates_state):
+    # XLA chooses a gradient's sharding, but it has to meet that of the state that it updates.
+    if not known or (None in found and not _updates_state(graph, chain, threading)):
         return "the sharding of its operands is not known, and a wrong guess would gather them"
     return known[0]
+
+
+def _updates_state(graph: Graph, chain: Chain, threading: Threading) -> bool:
+    """Whether a result replaces an input: a donated one, or one that the step uses elsewhere."""
+    results, inside = chain.translation.results, set(chain.positions)
+    inputs = (var for var in chain.dense_operands if var not in graph.producer)
+    return any(result in threading for result in results) or (
+        not graph.returned.isdisjoint(results)
+        and any(not inside.issuperset(graph.consumers(var)) for var in inputs)
+    )
 
 
 def _placement_of(var: Var, sharding: Sharding | None) -> Placement | None:

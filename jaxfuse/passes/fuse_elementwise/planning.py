@@ -76,15 +76,16 @@ def plan(
             (chain.positions[-1], f"a chain is left to XLA: {reason}") for chain in chains
         )
 
+    def admit(chain: Chain) -> Placement | str:
+        if not always and (objection := profit.objection(graph, chain, inputs)):
+            return objection
+        return Placement() if shardings is None else place(graph, chain, shardings, threading)
+
     placed: list[_Placed] = []
     for chain in chains:
         if chain.operations < min_ops:
             continue
-        objection = None if always else profit.objection(graph, chain, inputs)
-        placement = objection or (
-            Placement() if shardings is None else place(graph, chain, shardings)
-        )
-        if isinstance(placement, str):
+        if isinstance(placement := admit(chain), str):
             decline([chain], placement)
         elif math.prod(placement.shard_shape(chain.shape)) > MAX_ELEMENTS:
             decline([chain], "its arrays have more than 2**31 elements")

@@ -7,6 +7,7 @@ values. What it leaves is the cost of one launch for each of many small leaves o
 from collections.abc import Sequence
 
 import numpy as np
+from jax.extend.core import Var
 
 from jaxfuse.graph import Graph, Timeline, nbytes, size
 from jaxfuse.passes.fuse_elementwise.chains import Chain
@@ -18,7 +19,7 @@ MIN_LEAVES = 8
 _SHARE_OF_PEAK = 0.01
 
 
-def objection(graph: Graph, chain: Chain, inputs: frozenset[object]) -> str | None:
+def objection(graph: Graph, chain: Chain, inputs: frozenset[Var]) -> str | None:
     """Why a chain is better left to XLA, whatever it is grouped with. `inputs` are the jaxpr's."""
     translation = chain.translation
     returned = translation.results and graph.returned.issuperset(translation.results)
