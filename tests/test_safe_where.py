@@ -94,6 +94,15 @@ def test_inside_shard_map(mesh):
     assert_same(jax.jit(gradient(fused(sharded)))(X, SCALE), expected)
 
 
+def test_with_explicit_sharding(mesh):
+    explicit = jax.sharding.Mesh(mesh.devices, "d", axis_types=jax.sharding.AxisType.Explicit)
+    expected = fused(gradient(root))(X, SCALE)
+    with jax.set_mesh(explicit):
+        x = jax.device_put(X, P("d"))
+        assert_same(fused(gradient(root))(x, SCALE), expected)
+        assert_same(jax.jit(gradient(fused(root)))(x, SCALE), expected)
+
+
 def test_second_derivatives_are_right_where_a_cotangent_happens_to_be_zero():
     def slope(x):
         return jax.grad(lambda x: (root(x, 1.0) - 2) ** 2)(x)

@@ -123,6 +123,11 @@ def _is_inexact(atom: Atom) -> bool:
     return is_array(atom) and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
 
+def _spread(value: Any, aval: Any) -> Any:
+    """`value` with the shape and placement of `aval`, and its own dtype."""
+    return cast_like(jnp.broadcast_to(value, aval.shape), aval.update(weak_type=False))
+
+
 # The gradient was taken inside: mask the products.
 
 
@@ -176,8 +181,7 @@ def _narrowed(picked_if: bool, which: Any, *outer: Any) -> list[Any]:
 
 
 def _rearranged(eqn: JaxprEqn, mask: Any) -> list[Any]:
-    aval = eqn.invars[0].aval
-    mask = cast_like(jnp.broadcast_to(mask, aval.shape), aval.update(weak_type=False))
+    mask = _spread(mask, eqn.invars[0].aval)
     if eqn.primitive.name == "reduce_sum":
         return [mask.any(eqn.params["axes"])]
     return compat.bind(eqn, [mask])
@@ -261,6 +265,7 @@ def _guarded(eqns: Sequence[JaxprEqn], inputs: Sequence[Var], *args: Any) -> lis
     """Runs a `where` and its sides, with no derivative for the elements that it doesn't use."""
     originals = dict(zip(inputs, args, strict=True))
     [result] = eqns[-1].outvars
+    spread = partial(_spread, aval=result.aval)
     rebuilt: dict[Var, Any] = {}
 
     def original(atom: Atom) -> Any:
@@ -272,10 +277,10 @@ def _guarded(eqns: Sequence[JaxprEqn], inputs: Sequence[Var], *args: Any) -> lis
         if atom in rebuilt:
             return rebuilt[atom]
         # Broadcast first, or the NaNs are summed before they can be masked.
-        value = jnp.broadcast_to(originals[atom], result.aval.shape)
-        if _is_inexact(atom):
-            value = jnp.where(used, value, lax.stop_gradient(value))
-        return cast_like(value, result.aval.update(dtype=value.dtype, weak_type=False))
+        value = spread(originals[atom])
+        if not _is_inexact(atom):
+            return value
+        return lax.select(spread(used), value, lax.stop_gradient(value))
 
     used: dict[Var, Any] = {result: jnp.bool(True)}
     for eqn in reversed(eqns):
@@ -290,8 +295,8 @@ def _guarded(eqns: Sequence[JaxprEqn], inputs: Sequence[Var], *args: Any) -> lis
         with compat.context_of(eqn):
             operands = [operand(atom, used[out]) for atom in eqn.invars]
             if eqn.primitive.name == "select_n":
-                operands = list(jnp.broadcast_arrays(*operands))
+                operands = list(map(spread, operands))
             broadcasts = eqn.primitive.name == "broadcast_in_dim"
             [value] = operands if broadcasts else compat.bind(eqn, operands)
-            rebuilt[out] = jnp.broadcast_to(value, result.aval.shape)
+            rebuilt[out] = spread(value)
     return [rebuilt[result]]
