@@ -1,5 +1,6 @@
-"""Checks of arguments, with errors that name them."""
+"""Checks of arguments, and figures as text, for errors and reports."""
 
+import math
 import numbers
 from typing import Any
 
@@ -22,3 +23,8 @@ def check_count(name: str, value: Any) -> None:
 
 def format_bytes(count: float) -> str:
     return humanfriendly.format_size(round(count), binary=True)
+
+
+def format_flops(count: float) -> str:
+    power = min(int(math.log10(max(count, 1))) // 3, 6)
+    return f"{count / 1000**power:.3g} {' kMGTPE'[power].strip()}FLOP"

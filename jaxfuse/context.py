@@ -31,6 +31,7 @@ class Context:
         in_shardings: For each input of the jaxpr, its sharding if it spans several devices.
         donated: For each input of the jaxpr, whether it is donated.
         aliases: For each donated input, the position of the output that takes its buffer.
+        nested: Whether another transformation surrounds the call. Then no option takes effect.
         compiler_options: The XLA options that the pass asks for. Add to it. The user's own win.
         findings: What `applied` and `declined` recorded.
     """
@@ -40,6 +41,7 @@ class Context:
     in_shardings: tuple[Sharding | None, ...] = ()
     donated: tuple[bool, ...] = ()
     aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    nested: bool = False
     compiler_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     findings: list[Finding] = dataclasses.field(default_factory=list)
 

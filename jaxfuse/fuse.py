@@ -13,6 +13,9 @@ from jaxfuse import compat
 from jaxfuse.arguments import check_choice
 from jaxfuse.context import Context, Pass
 from jaxfuse.donation import Donation, plan_donation, without_shared_buffers
+from jaxfuse.errors import JaxfuseError
+from jaxfuse.memory_limit import Ladder, device_memory, fit, parse_limit
+from jaxfuse.offline import offline_memory
 from jaxfuse.passes import default_passes
 from jaxfuse.pipeline import Rewritten, run_passes
 from jaxfuse.report import Report, build_report
@@ -30,19 +33,12 @@ class _Prepared:
 class Fused:
     """A function under `fuse`. Call it as you would the jitted function."""
 
-    def __init__(
-        self,
-        fun: Callable[..., Any],
-        passes: tuple[Pass, ...],
-        donate: bool | str,
-        memory_limit: int | str | None,
-        strict: bool,
-        jit_options: dict[str, Any],
-    ) -> None:
+    def __init__(self, fun: Callable[..., Any], **options: Any) -> None:
         functools.update_wrapper(self, fun, updated=())
-        self._passes, self._donate = passes, donate
-        self._memory_limit, self._strict = memory_limit, strict
-        self._jitted = jax.jit(fun, **jit_options)
+        self._fun, self._options = fun, dict(options)
+        self._passes, self._donate = options.pop("passes"), options.pop("donate")
+        self._memory_limit, self._strict = options.pop("memory_limit"), options.pop("strict")
+        self._jitted = jax.jit(fun, **options)
         self._dispatch = compat.dispatcher(self._jitted, self._run)
         # For each traced jaxpr, what was prepared for each placement of its arguments.
         self._by_placement = compat.cache_by_jaxpr(lambda jaxpr: {})
@@ -80,13 +76,21 @@ class Fused:
         """
         call = compat.Call(self._jitted, args, kwargs)
         prepared = self._prepare(call)
-        return build_report(call, prepared.program, prepared.rewritten.findings, prepared.context)
+        return build_report(call, prepared.program, prepared.rewritten, prepared.context)
 
     def _run(self, call: compat.Call) -> tuple[Any, Any]:
+        if not compat.is_nested() and any(map(offline_memory, call.devices() or ())):
+            raise JaxfuseError(
+                f"{call.name} can't run on offline_devices, which only compile. "
+                "Use .explain(...) or .lower(...).compile() on them."
+            )
         program, leaves = self._prepare(call).program, call.leaves
         if self._donate and any(program.donated):
             leaves = without_shared_buffers(leaves, program.donated)
         return call.run(program, leaves)
+
+    def _prepared_for(self, args: tuple[Any, ...]) -> _Prepared:
+        return self._prepare(compat.Call(self._jitted, args, {}))
 
     def _prepare(self, call: compat.Call) -> _Prepared:
         if compat.is_nested():
@@ -99,36 +103,47 @@ class Fused:
         prepared = self._by_placement(call.program.jaxpr)
         if placement not in prepared:
             platform = devices[0].platform if devices else jax.default_backend()
-            prepared[placement] = self._rewrite(call, Context(platform, devices, shardings))
+            context = Context(platform, devices, shardings, nested=compat.is_nested())
+            prepared[placement] = self._rewrite(call, context)
         return prepared[placement]
 
     def _rewrite(self, call: compat.Call, context: Context) -> _Prepared:
-        nested, original = compat.is_nested(), call.program
-        if nested:
-            donation = Donation((False,) * len(original.donated), {})
-        else:
+        donation = Donation((False,) * len(call.leaves), {})
+        if not context.nested:
             # To find a NaN, jit runs the function again, so it donates nothing then.
             donation = plan_donation(call, not jax.config.jax_debug_nans and self._donate)
         context = dataclasses.replace(context, donated=donation.donated, aliases=donation.aliases)
-
-        def program_of(rewritten: Rewritten) -> compat.Program:
-            options = {} if nested else dict(rewritten.compiler_options)
-            options.update(() if compat.is_staged() else original.compiler_options)
-            aliases = tuple(donation.aliases.items()) if donation.reordered else ()
-            return compat.Program(
-                rewritten.jaxpr, donation.donated, tuple(options.items()), aliases
-            )
-
-        start = Rewritten(original.jaxpr)
+        start = Rewritten(call.program.jaxpr)
         if donation.findings:
             start = start.noting("donate", donation.findings)
-        rewritten = run_passes(start, self._passes, context, self._strict)
-        acted = [
-            name for name, found in rewritten.findings if any(f.kind == "applied" for f in found)
-        ]
-        logger.info(
-            "%s on %s: applied %s", call.name, context.platform, ", ".join(acted) or "nothing"
-        )
+        run = functools.partial(run_passes, context=context, strict=self._strict)
+
+        def program_of(rewritten: Rewritten) -> compat.Program:
+            options = {} if context.nested else dict(rewritten.compiler_options)
+            options.update(() if compat.is_staged() else call.program.compiler_options)
+            aliases = tuple(donation.aliases.items()) if donation.reordered else ()
+            return compat.Program(rewritten.jaxpr, donation.donated, (*options.items(),), aliases)
+
+        def announced(rewritten: Rewritten) -> Rewritten:
+            applied = ", ".join(rewritten.passes_that("applied")) or "no rewrite"
+            logger.info("compiling %s for %s with %s", call.name, context.platform, applied)
+            return rewritten
+
+        if self._memory_limit is None:
+            rewritten = announced(run(start, self._passes))
+        elif context.nested:
+            raise JaxfuseError(
+                f"memory_limit bounds a whole compiled program, but {call.name} is called under "
+                "another transformation. Put fuse(memory_limit=...) around the outermost function."
+            )
+        else:
+            limit = self._memory_limit
+            rewritten = fit(
+                Ladder(start, self._passes, run, context.platform),
+                limit if isinstance(limit, int) else device_memory(context),
+                lambda each: call.trace(program_of(announced(each))).lower().compile(),
+                call.input_names,
+            )
         return _Prepared(program_of(rewritten), rewritten, context)
 
 
@@ -167,11 +182,14 @@ def fuse(
     chosen = _checked_passes(passes)
     check_choice("donate", donate, False, True, "all")
     check_choice("strict", strict, False, True)
+    limit = parse_limit(memory_limit)
 
     def decorate(fun: Callable[..., Any]) -> Fused:
         if not callable(fun):
             raise TypeError(f"fun must be callable, but got {fun!r}")
-        return Fused(fun, chosen, donate, memory_limit, strict, jit_options)
+        return Fused(
+            fun, passes=chosen, donate=donate, memory_limit=limit, strict=strict, **jit_options
+        )
 
     return decorate if fun is None else decorate(fun)
 

@@ -28,21 +28,45 @@ platform_name: "CUDA"
 dnn_version_info { major: 9 minor: 10 }
 device_description_str: "NVIDIA H100 80GB HBM3"
 """
-_MODELS = {"h100": _H100}
+# For each model, XLA's description of it and its bytes of memory.
+_MODELS = {"h100": (_H100, 84942979072)}
+_memory_of: dict[Any, int] = {}
 
 
 def offline_devices(model: str, count: int = 1) -> list[Any]:
-    """Returns `count` compile-only GPUs, for a mesh or a sharding."""
+    """Returns compile-only GPUs, for a mesh or a sharding.
+
+    Give shapes on them to `explain` or `lower` to see launches, collectives and memory as XLA's
+    GPU compiler makes them. No GPU is needed, only the CUDA compiler. They can't run anything.
+
+    Args:
+        model: The kind of GPU: `"h100"`.
+        count: How many.
+    """
+    name = model.strip().lower() if isinstance(model, str) else None
+    if name not in _MODELS:
+        raise ValueError(f"unknown GPU model {model!r}. The known models are: {', '.join(_MODELS)}")
     check_count("count", count)
-    return list(_devices(model, count))
+    return list(_devices(name, count))
+
+
+def offline_memory(device: Any) -> int | None:
+    """The bytes of a device from `offline_devices`, and `None` for any other."""
+    return _memory_of.get(device)
 
 
 @functools.cache
 def _devices(model: str, count: int) -> tuple[Any, ...]:
+    description, memory = _MODELS[model]
     try:
         topology = topologies.get_topology_desc(
-            model, "cuda", target_config=_MODELS[model], topology=f"1x1x{count}"
+            model, "cuda", target_config=description, topology=f"1x1x{count}"
         )
-    except (RuntimeError, jax.errors.JaxRuntimeError) as error:
-        raise JaxfuseError("offline_devices needs JAX's CUDA compiler") from error
+    except RuntimeError as error:
+        raise JaxfuseError(
+            "offline_devices needs JAX's CUDA compiler, which runs on Linux. Install it with\n"
+            f'  pip install "jax-cuda13-plugin=={jax.__version__}" nvidia-cuda-nvcc\n'
+            f"and, on a machine without a GPU, set JAX_PLATFORMS=cpu. JAX said: {error}"
+        ) from error
+    _memory_of.update(dict.fromkeys(topology.devices, memory))
     return tuple(topology.devices)

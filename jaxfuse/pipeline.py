@@ -27,6 +27,9 @@ class Rewritten:
     def noting(self, name: str, findings: Iterable[Finding]) -> "Rewritten":
         return dataclasses.replace(self, findings=(*self.findings, (name, tuple(findings))))
 
+    def passes_that(self, kind: str) -> list[str]:
+        return [name for name, found in self.findings if any(f.kind == kind for f in found)]
+
 
 def run_passes(
     start: Rewritten, passes: Iterable[Pass], context: Context, strict: bool

@@ -9,6 +9,7 @@ import numpy as np
 # A leaf may differ by this much times its largest finite magnitude, or times 1 if that is less.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
 _NARROWER = 0.25
+_NOISE_FACTOR = 10
 
 
 def tolerance(dtype: Any) -> float:
@@ -18,17 +19,24 @@ def tolerance(dtype: Any) -> float:
     return TOLERANCES.get(jnp.finfo(dtype).dtype.name, _NARROWER)
 
 
-def first_difference(actual: Any, expected: Any) -> str | None:
-    """Describes the first leaf of `actual` that is not `expected` within the tolerance."""
+def first_difference(actual: Any, expected: Any, jittered: Any = None) -> str | None:
+    """Describes the first leaf of `actual` that is not `expected` within the tolerance.
+
+    `jittered` is what `expected` becomes when its inputs change in their last bit. Some leaves
+    amplify that, as Adam does a gradient that is zero but for rounding, and may differ as much more.
+    """
     if jax.tree.structure(actual) != jax.tree.structure(expected):
         return f"the structure is {jax.tree.structure(actual)}, not {jax.tree.structure(expected)}"
-    for (path, got), wanted in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)):
-        if difference := _leaf_difference(got, wanted):
+    others = zip(
+        jax.tree.leaves(expected), jax.tree.leaves(expected if jittered is None else jittered)
+    )
+    for (path, got), (wanted, moved) in zip(jax.tree.leaves_with_path(actual), others):
+        if difference := _leaf_difference(got, wanted, moved):
             return f"result{jax.tree_util.keystr(path)} {difference}"
     return None
 
 
-def _leaf_difference(actual: Any, expected: Any) -> str | None:
+def _leaf_difference(actual: Any, expected: Any, jittered: Any) -> str | None:
     types = [(t.shape, t.dtype, t.weak_type) for t in map(jax.typeof, (actual, expected))]
     if types[0] != types[1]:
         return f"is {jax.typeof(actual)!r}, not {jax.typeof(expected)!r}"
@@ -42,7 +50,9 @@ def _leaf_difference(actual: Any, expected: Any) -> str | None:
     finite = np.isfinite(wanted.astype(wide))
     got, wanted = got[finite].astype(wide), wanted[finite].astype(wide)
     error = np.abs(got - wanted).max(initial=0)
-    return None if error <= allowed * np.abs(wanted).max(initial=1) else f"is off by {error:.3g}"
+    noise = np.nan_to_num(np.abs(_on_host(jittered)[finite].astype(wide) - wanted)).max(initial=0)
+    bound = allowed * np.abs(wanted).max(initial=1) + _NOISE_FACTOR * noise
+    return None if error <= bound else f"is off by {error:.3g}"
 
 
 def _on_host(leaf: Any) -> np.ndarray:

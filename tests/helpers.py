@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxfuse
-from jaxfuse import compat
 from jaxfuse.graph import walk
 from jaxfuse.tolerance import first_difference
 
@@ -39,7 +38,7 @@ def count(fused, *args, name):
 
 def findings(fused, *args, kind):
     """What the passes reported as "applied" or as "declined". Compiles nothing."""
-    prepared = fused._prepare(compat.Call(fused._jitted, args, {}))
+    prepared = fused._prepared_for(args)
     return [f for _, found in prepared.rewritten.findings for f in found if f.kind == kind]
 
 

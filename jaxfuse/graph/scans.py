@@ -38,6 +38,14 @@ class Scan:
             return lax.scan(step, init, xs, **options)
 
 
+def backward_loops(graph: Graph) -> list[int]:
+    return [
+        index
+        for index, eqn in enumerate(graph.eqns)
+        if eqn.primitive.name == "scan" and eqn.params["length"] > 1 and compat.is_backward(eqn)
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class StackedResiduals:
     """Results of one loop that only a later one reads, trip for trip, and a cheaper way to get them."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -59,14 +59,18 @@ class Tile:
             total, value, start, part, allow_negative_indices=False
         )
 
-    def run(self, stretch: Stretch, operands: Sequence[Any]) -> list[Any]:
-        """From the tile's part of each of the stretch's inputs, its part of each output."""
+    def run(self, stretch: Stretch, operands: Sequence[Any]) -> Iterator[Any]:
+        """From the tile's part of each of the stretch's inputs, its part of each output.
+
+        Each is yielded as soon as it is traced, so that a caller can use it up there.
+        """
         values: _Values = dict(zip(stretch.inputs, operands, strict=True))
+        outputs = set(stretch.outputs)
         for index in sorted(stretch.flows):
             eqn = stretch.graph.eqns[index]
-            leaves = stretch.flows.keys().isdisjoint(stretch.graph.consumers(eqn.outvars[0]))
-            self._apply(eqn, stretch.flows[index], values, widen=leaves)
-        return [values[var, stretch.parts[var]] for var in stretch.outputs]
+            readers = [i for var in eqn.outvars for i in stretch.graph.consumers(var)]
+            self._apply(eqn, stretch.flows[index], values, stretch.flows.keys().isdisjoint(readers))
+            yield from (values[var, stretch.parts[var]] for var in eqn.outvars if var in outputs)
 
     def _read(self, values: _Values, atom: Atom, part: Part) -> Any:
         if isinstance(atom, Var) and (atom, part) in values:
@@ -192,7 +196,9 @@ def empty_total(var: Var, part: Part) -> Any:
             limits: Any = (-jnp.inf, jnp.inf)
         else:
             limits = (
-                (False, True) if dtype == bool else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+                (False, True)
+                if dtype == jnp.bool_
+                else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
             )
         fill = limits[part is Partial.MIN]
     return cast_like(jnp.full(aval.shape, fill, dtype), aval.update(weak_type=False))

@@ -1,8 +1,30 @@
 """The rewrites, one module or folder each."""
 
 from jaxfuse.context import Pass
+from jaxfuse.passes.chain_updates import ChainUpdates
+from jaxfuse.passes.fuse_elementwise import FuseElementwise
+from jaxfuse.passes.release_buffers import ReleaseBuffers
+from jaxfuse.passes.safe_where import SafeWhere
+from jaxfuse.passes.select_to_cond import SelectToCond
+from jaxfuse.passes.tile_rows import TileRows
+
+__all__ = [
+    "ChainUpdates",
+    "FuseElementwise",
+    "ReleaseBuffers",
+    "SafeWhere",
+    "SelectToCond",
+    "TileRows",
+    "default_passes",
+]
 
 
 def default_passes() -> tuple[Pass, ...]:
     """The passes that `fuse` runs unless told otherwise, in their order."""
-    return ()
+    return (
+        SelectToCond(),
+        TileRows(),
+        ChainUpdates(),
+        ReleaseBuffers(),
+        FuseElementwise(),
+    )

@@ -1,20 +1,61 @@
-"""What the passes did, as data and as text."""
+"""What the passes did to a step, beside what `jax.jit` makes of it."""
 
 import dataclasses
 from typing import Any
 
+from jaxfuse import compat
+from jaxfuse.context import Context
+from jaxfuse.pipeline import Rewritten, out_of_reach
+from jaxfuse.report.buffers import largest_buffers
+from jaxfuse.report.data import ReportData, section, side
+from jaxfuse.report.html import as_html
+from jaxfuse.report.plot import draw
+from jaxfuse.report.text import as_text
 
-@dataclasses.dataclass(frozen=True)
+# Raise it when a key of `to_dict()` goes or changes its meaning.
+FORMAT_VERSION = 1
+
+
 class Report:
-    findings: Any
+    """What `explain` returns. Print it, or show it in a notebook."""
 
-    def __str__(self) -> str:
-        return "\n".join(
-            f"{name}: {f.kind}: {f.message} {f.line or ''} {f.hint or ''}"
-            for name, found in self.findings
-            for f in found
-        )
+    def __init__(self, data: ReportData) -> None:
+        self._data = data
+
+    def __repr__(self) -> str:
+        return as_text(self._data)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._data)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything in the report, uncut, as plain JSON with a `"version"`."""
+        return {"version": FORMAT_VERSION, **dataclasses.asdict(self._data)}
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws the estimated live memory under `jit` and `fuse`, and returns the matplotlib figure.
+
+        Args:
+            ax: The axes to draw on. `None` makes a new figure.
+        """
+        return draw(self._data, ax)
 
 
-def build_report(call: Any, program: Any, findings: Any, context: Any) -> Report:
-    return Report(findings)
+def build_report(
+    call: compat.Call, program: compat.Program, rewritten: Rewritten, context: Context
+) -> Report:
+    """Compiles `program`, and the original with the same arguments donated."""
+    baseline = dataclasses.replace(call.program, donated=program.donated)
+    readable = not out_of_reach(program.jaxpr)
+    data = ReportData(
+        function=call.name,
+        platform=context.platform,
+        devices=len(context.devices) if context.devices else None,
+        jit=side(call, baseline),
+        fuse=side(call, program),
+        passes=[section(name, findings) for name, findings in rewritten.findings],
+        estimated_largest_buffers=largest_buffers(program.jaxpr, call.input_names)
+        if readable
+        else [],
+    )
+    return Report(data)

@@ -9,10 +9,10 @@ from jaxfuse import compat
 from jaxfuse.arguments import check_choice, format_bytes
 from jaxfuse.context import Context
 from jaxfuse.graph import Graph, Scope, descend, nbytes
-from jaxfuse.graph.scans import Scan, plan_stacked, recompute_stacked
+from jaxfuse.graph.scans import Scan, backward_loops, plan_stacked, recompute_stacked
 from jaxfuse.passes.chain_updates import barriers
 from jaxfuse.passes.chain_updates.in_loop import overwritten, update_in_loop
-from jaxfuse.passes.chain_updates.stacked import LayerUpdates, backward_loops, plan_layers
+from jaxfuse.passes.chain_updates.stacked import LayerUpdates, plan_layers
 from jaxfuse.passes.chain_updates.units import find_units
 
 # Unforced, smaller stacks of gradients aren't worth the loop's extra work.

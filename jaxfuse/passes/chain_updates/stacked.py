@@ -22,14 +22,6 @@ class LayerUpdates:
     blockers: list[tuple[str, JaxprEqn]]
 
 
-def backward_loops(graph: Graph) -> list[int]:
-    return [
-        index
-        for index, eqn in enumerate(graph.eqns)
-        if eqn.primitive.name == "scan" and eqn.params["length"] > 1 and compat.is_backward(eqn)
-    ]
-
-
 def plan_layers(graph: Graph, loop: int) -> LayerUpdates:
     scan = Scan(graph.eqns[loop])
     gradients = [y for y in scan.ys if is_array(y) and graph.consumers(y)]

@@ -94,7 +94,7 @@ def shard_by_shard(
         return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, split.axes)
 
     def run_shard(start: Any, *operands: Any) -> list[Any]:
-        return Tile(stretch.rows, size, start, is_shard=True).run(stretch, operands)
+        return list(Tile(stretch.rows, size, start, is_shard=True).run(stretch, operands))
 
     def local(*operands: Any) -> list[Any]:
         args = (lax.axis_index(split.axes) * size, *operands)

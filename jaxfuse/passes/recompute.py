@@ -1,0 +1,185 @@
+"""`Recompute`: the backward pass works residuals out again. `memory_limit` runs it."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+
+from jaxfuse import compat
+from jaxfuse.arguments import format_bytes, format_flops
+from jaxfuse.compat import Atom
+from jaxfuse.context import Context
+from jaxfuse.graph import Edit, Graph, Scope, descend, flops, is_array, nbytes, variables
+from jaxfuse.graph.inlining import copy_into
+from jaxfuse.graph.residuals import Cut, cheapest_cut
+from jaxfuse.graph.scans import backward_loops, plan_stacked, recompute_stacked
+from jaxfuse.graph.splicing import barrier, cast_like
+
+# How many FLOPs a byte of memory is worth, at each whole level of effort.
+_FLOPS_PER_BYTE = (0, 8, 64, 256, 1024, 1e6)
+MOST_EFFORT = len(_FLOPS_PER_BYTE) - 1
+_MOST_SEGMENTS = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Recompute:
+    """Stores fewer residuals, starting with those that free the most bytes for the least work.
+
+    Args:
+        effort: From 0 to `MOST_EFFORT`. A fraction takes that part of the forward pass, from its
+            start, to the next level.
+    """
+
+    effort: float
+
+    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+        def rewrite(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
+            if scope.within("remat2") or not any(map(compat.is_backward, body.eqns)):
+                return body
+            graph = Graph(body)
+            for nth in range(len(backward_loops(graph))):
+                loop, price = backward_loops(graph)[nth], _FLOPS_PER_BYTE[math.ceil(self.effort)]
+                if stacked := next(plan_stacked(graph, loop, price), None):
+                    summary = _summary(stacked.freed_bytes, stacked.extra_flops * scope.trips)
+                    context.applied(summary, graph.eqns[loop])
+                    graph = Graph(recompute_stacked(graph, stacked))
+            if segments := plan(graph, self.effort):
+                freed = sum(segment.freed_bytes for segment in segments)
+                work = sum(flops(graph.eqns[i]) for each in segments for i in each.cut.repeated)
+                largest = max((var for each in segments for var in each.dropped), key=nbytes)
+                eqn = graph.eqns[graph.producer[largest]]
+                context.applied(_summary(freed, work * scope.trips), eqn)
+            return _rewrite(graph, segments, context.platform)
+
+        return descend(jaxpr, rewrite)
+
+
+def _summary(freed: int, work: int) -> str:
+    return f"{format_bytes(freed)} of residuals are recomputed, for {format_flops(work)} more"
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment:
+    """A piece of the forward pass that runs again when the backward pass has got to `trigger`."""
+
+    cut: Cut
+    dropped: list[Var]
+    readers: list[int]
+    trigger: Var
+    freed_bytes: int
+
+
+def plan(graph: Graph, effort: float) -> list[Segment]:
+    backward = {index for index, eqn in enumerate(graph.eqns) if compat.is_backward(eqn)}
+    forward = sorted(graph.ancestors(backward) - backward)
+    # What the user's own checkpoint chose to save stays saved.
+    checkpoints = [graph.eqns[i] for i in backward if graph.eqns[i].primitive.name == "remat2"]
+    pinned = {var for eqn in checkpoints for var in variables(eqn.invars)}
+    free = {*graph.invars, *graph.jaxpr.jaxpr.constvars, *graph.returned, *pinned}
+    # The last piece is needed again at once, so nothing is gained there.
+    pieces = list(_pieces(graph, forward, backward))[:-1]
+    segments = []
+    for number, piece in reversed(list(enumerate(pieces))):
+        own = backward.union(piece)
+        leaving = graph.outputs_of(piece)
+        needed = [v for v in leaving if v not in free and own.issuperset(graph.consumers(v))]
+        level = math.floor(effort) + (number < len(pieces) * (effort % 1))
+        if not level or not needed:
+            continue
+        cut = cheapest_cut(graph, piece, needed, _FLOPS_PER_BYTE[level], free, pinned)
+        dropped = [var for var in needed if graph.producer[var] in set(cut.repeated)]
+        readers = sorted({i for var in dropped for i in graph.consumers(var)} & backward)
+        freed = sum(map(nbytes, needed)) - sum(nbytes(v) for v in cut.stored if v not in free)
+        if freed > 0 and readers and (trigger := _cotangent_at(graph, backward, readers[0])):
+            segments.append(Segment(cut, dropped, readers, trigger, freed))
+            free.update(cut.stored)
+    return segments
+
+
+def _pieces(graph: Graph, forward: Sequence[int], backward: set[int]) -> Iterator[Sequence[int]]:
+    """Splits the forward pass where little crosses, into pieces with about equal residuals.
+
+    Their number balances what crosses, which is stored, against one piece, which is rebuilt.
+    """
+    place = {index: position for position, index in enumerate(forward)}
+    residuals, change = np.zeros(len(forward)), np.zeros(len(forward) + 1)
+    for position, index in enumerate(forward):
+        for var in graph.eqns[index].outvars:
+            readers = graph.consumers(var)
+            residuals[position] += 0 if backward.isdisjoint(readers) else nbytes(var)
+            change[position] += nbytes(var)
+            change[max((place[i] for i in readers if i in place), default=position)] -= nbytes(var)
+    if not (total := residuals.sum()):
+        return
+    crossing, so_far = np.cumsum(change)[:-1], np.cumsum(residuals)
+    narrow = max(np.quantile(crossing, 0.25), 1)
+    count = int(np.clip(np.sqrt(total / narrow), 2, _MOST_SEGMENTS))
+    edges = np.searchsorted(so_far, total * (np.arange(count) + 0.5) / count)
+    ends = {low + int(crossing[low : high + 1].argmin()) + 1 for low, high in zip(edges, edges[1:])}
+    bounds = sorted({0, *ends, len(forward)})
+    yield from (forward[start:end] for start, end in zip(bounds, bounds[1:]))
+
+
+def _cotangent_at(graph: Graph, backward: set[int], index: int) -> Var | None:
+    """The newest value of the backward pass that it still has to read when it reaches `index`."""
+    for earlier in reversed(range(index)):
+        for var in graph.eqns[earlier].outvars if earlier in backward else ():
+            read = any(i >= index and i in backward for i in graph.consumers(var))
+            if read and is_array(var) and jnp.issubdtype(var.aval.dtype, jnp.inexact):
+                return var
+    return None
+
+
+def _rewrite(graph: Graph, segments: Sequence[Segment], platform: str) -> ClosedJaxpr:
+    edit = Edit(graph)
+    for segment in segments:
+        start, repeated = segment.readers[0], segment.cut.repeated
+        sources = graph.inputs_of(repeated)
+        eqns = [graph.eqns[index] for index in repeated]
+        piece = compat.detached(graph.jaxpr, eqns, sources, segment.dropped)
+        # Either way, XLA can neither merge the copies with the originals nor run them early.
+        if platform == "cpu":
+            operands = [*sources, *edit.emit(_true_after, [segment.trigger], start - 0.5)]
+            piece = _gated(piece, Var(operands[-1].aval))
+        else:
+            trigger, *operands = edit.emit(barrier, [segment.trigger, *sources], start - 0.5)
+            later = [index for index in graph.consumers(segment.trigger) if index >= start]
+            edit.redirect(later, {segment.trigger: trigger})
+        copies: list[JaxprEqn] = []
+        again = copy_into(copies, piece, operands)
+        edit.add(copies, start - 0.25)
+        edit.redirect(segment.readers, dict(zip(segment.dropped, again)))
+    return edit.finish()
+
+
+def _true_after(trigger: Any) -> list[Any]:
+    """True, though XLA can't tell without `trigger`. XLA:CPU drops barriers before it schedules."""
+    return [jnp.isnan(trigger).any().astype(jnp.int32) < 2]
+
+
+def _gated(piece: ClosedJaxpr, gate: Var) -> ClosedJaxpr:
+    """`piece` with the last input `gate`, which is true, and which all its real work waits for."""
+    graph = Graph(compat.rebuild(piece, piece.eqns, invars=[*piece.jaxpr.invars, gate]))
+    edit, waiting, passed = Edit(graph), set[int](), dict[Var, Atom]()
+    axes = compat.varying_axes(gate.aval)
+
+    def pass_through(value: Any, is_open: Any) -> list[Any]:
+        return [cast_like(jnp.where(is_open, value, jnp.zeros_like(value)), jax.typeof(value))]
+
+    for index, eqn in enumerate(graph.eqns):
+        operands = [v for v in variables(eqn.invars) if is_array(v)]
+        operands = [v for v in operands if axes <= compat.varying_axes(v.aval)]
+        if not waiting.isdisjoint(graph.predecessors[index]):
+            waiting.add(index)
+        elif operands and flops(eqn):
+            cheapest = min(operands, key=lambda var: (var not in passed, nbytes(var)))
+            if cheapest not in passed:
+                [passed[cheapest]] = edit.emit(pass_through, [cheapest, gate], index - 0.5)
+            edit.redirect([index], {cheapest: passed[cheapest]})
+            waiting.add(index)
+    return edit.finish()
