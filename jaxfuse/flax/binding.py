@@ -1,0 +1,114 @@
+"""Taking the arrays out of NNX objects before a call, and putting the new ones back after it."""
+
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from itertools import accumulate, chain, pairwise
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxfuse import compat
+from jaxfuse.flax import variables
+from jaxfuse.flax.packing import Layout, OnlyValues, Packed, flatten, is_packed, raw_value
+from jaxfuse.flax.watch import Watch
+
+
+class Binding:
+    """The Variables of some NNX objects, valid for as long as only their values change."""
+
+    def __init__(self, objects: Sequence[Any], known: weakref.WeakSet[Layout]) -> None:
+        self.watch = Watch(objects)
+        with nnx.split_context() as context:
+            layouts, leaves = zip(*(flatten(context, each) for each in objects))
+        self._layouts = [
+            _interned(dataclasses.replace(layout, settings=self.watch.settings), known)
+            for layout in layouts
+        ]
+        self._parts = [slice(*ends) for ends in pairwise(accumulate(map(len, leaves), initial=0))]
+        self._leaves = list(chain.from_iterable(leaves))
+        # Under a transformation Flax has to check the trace level of each write.
+        self.in_bulk = not compat.is_nested() and all(map(variables.is_plain, self._leaves))
+        self._metadata = [leaf.get_metadata() for leaf in self._leaves] if self.in_bulk else []
+
+    def read(self) -> list[variables.Pickled]:
+        return variables.read(self._leaves) if self.in_bulk else []
+
+    def is_current(self, states: list[variables.Pickled]) -> bool:
+        return self.watch.unchanged() and variables.metadata_of(states) == self._metadata
+
+    def pack(self, states: list[variables.Pickled]) -> list[Packed]:
+        values = variables.values_of(states) if self.in_bulk else [*map(raw_value, self._leaves)]
+        return [Packed(layout, values[part]) for layout, part in zip(self._layouts, self._parts)]
+
+    def update(
+        self,
+        objects: Sequence[Any],
+        states: list[variables.Pickled],
+        outcome: tuple[Sequence[Packed], Any, OnlyValues],
+    ) -> Any:
+        """Makes `objects` what the step left them as, and returns the step's result."""
+        updated, result, only_values = outcome
+        values = chain.from_iterable([each.values for each in updated])
+        if only_values.holds and self.in_bulk:
+            variables.write(self._leaves, states, values)
+        elif only_values.holds and all(map(variables.is_plain, self._leaves)):
+            for variable, value in zip(self._leaves, values):
+                variable.set_raw_value(value)
+        else:
+            return _rebuild(objects, updated, result)
+        return result
+
+
+class Bindings:
+    """A binding for each group of objects that a step is called with, until one of them dies."""
+
+    def __init__(self) -> None:
+        self._layouts: weakref.WeakSet[Layout] = weakref.WeakSet()
+        self._by_identity: dict[tuple[Any, ...], tuple[Binding, list[Any]]] = {}
+
+    def bind(self, objects: Sequence[Any]) -> tuple[Binding, list[variables.Pickled]]:
+        """A current binding, and what it reads now."""
+        key = (*map(id, objects), *map(type, objects))
+        if not compat.is_nested() and (entry := self._by_identity.get(key)):
+            binding = entry[0]
+            if binding.is_current(states := binding.read()):
+                return binding, states
+            self._by_identity.pop(key, None)
+        binding = Binding(objects, self._layouts)
+        modules = [each for each in objects if isinstance(each, nnx.Pytree)]
+        # A binding that holds all of its objects, as in a cycle, would keep them alive for good.
+        if (
+            binding.in_bulk
+            and binding.watch.complete
+            and not all(map(binding.watch.holds, modules))
+        ):
+            forget = lambda _: self._by_identity.pop(key, None)
+            self._by_identity[key] = binding, [weakref.ref(each, forget) for each in modules]
+        return binding, binding.read()
+
+
+def _interned(layout: Layout, known: weakref.WeakSet[Layout]) -> Layout:
+    """The layout equal to this one that `jit` has seen, so that equal models share a program."""
+    for each in known:
+        if (each.settings, each.graphdef) == (layout.settings, layout.graphdef):
+            return each
+    known.add(layout)
+    return layout
+
+
+def _rebuild(objects: Sequence[Any], updated: Sequence[Packed], result: Any) -> Any:
+    """Flax's own update in place, which follows any change to the graph."""
+    with nnx.update_context(tag := object()):
+        with nnx.split_context(tag) as splitting:
+            for each in objects:
+                splitting.flatten(each, with_paths=False)
+        with nnx.merge_context(tag, False) as merging:
+
+            def unpack(leaf: Any) -> Any:
+                if not is_packed(leaf):
+                    return leaf
+                return merging.unflatten(leaf.layout.graphdef, list(leaf.values))
+
+            return jax.tree.map(unpack, (updated, result), is_leaf=is_packed)[1]

@@ -1,0 +1,166 @@
+"""`make_train_step`: a data-parallel, accumulating step from a loss function."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
+from flax.training.train_state import TrainState
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+from jaxfuse import compat
+from jaxfuse.arguments import check_choice, check_count
+from jaxfuse.flax.gradients import MeanGradient
+from jaxfuse.flax.linen import Arguments
+from jaxfuse.flax.placement import constrain, place
+from jaxfuse.flax.step import TrainStep
+
+
+def make_train_step(
+    loss_fn: Callable[..., Any],
+    *,
+    mesh: Mesh | None = None,
+    accumulate: int = 1,
+    weight_fn: Callable[[Any], Any] | None = None,
+    shard_optimizer: bool = False,
+    has_aux: bool = False,
+    **fuse_options: Any,
+) -> TrainStep:
+    """Builds `step(state, batch) -> (state, metrics)` for a linen `TrainState`, which it donates.
+
+    Args:
+        loss_fn: `loss_fn(params, batch)` returns a mean over its batch. `step(state, batch, key)`
+            calls `loss_fn(params, batch, key)`, with another key for each microbatch and device.
+        mesh: Axis 0 of each leaf of the batch is split over all of its axes.
+        accumulate: The number of microbatches on each device. They are summed in float32.
+        weight_fn: `weight_fn(batch)` is the weight of a microbatch, such as its count of real
+            tokens. One of weight zero adds nothing. By default all weigh the same.
+        shard_optimizer: Whether to shard the optimizer's state over `mesh`.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`.
+        **fuse_options: Whatever `fuse` takes.
+
+    Returns:
+        The step, with `.explain`, `.trace`, `.lower` and `.eval_shape`. Its `metrics` has `"loss"`
+        and, with `has_aux`, `"aux"`, both averaged with the microbatches' weights.
+    """
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be callable, but got {loss_fn!r}")
+    if not (weight_fn is None or callable(weight_fn)):
+        raise TypeError(f"weight_fn must be callable, but got {weight_fn!r}")
+    if not (mesh is None or (isinstance(mesh, Mesh) and not mesh.empty)):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh with devices, but got {mesh!r}")
+    check_count("accumulate", accumulate)
+    check_choice("shard_optimizer", shard_optimizer, False, True)
+    check_choice("has_aux", has_aux, False, True)
+    if shard_optimizer and mesh is None:
+        raise ValueError("shard_optimizer=True needs a mesh to shard over, but mesh is None")
+    if mesh is not None and set(mesh.axis_types) not in ({AxisType.Auto}, {AxisType.Explicit}):
+        raise ValueError(
+            f"mesh must have only Auto or only Explicit axes, but has {mesh.axis_types}"
+        )
+    gradient = MeanGradient(loss_fn, weight_fn, has_aux, int(accumulate), mesh)
+    return BuiltStep(gradient, shard_optimizer, fuse_options)
+
+
+class BuiltStep(TrainStep):
+    """The step of `make_train_step`. It puts its arguments on the mesh by itself."""
+
+    def __init__(self, gradient: MeanGradient, shard_optimizer: bool, options: Any) -> None:
+        mesh = gradient.mesh
+
+        def step(state: TrainState, batch: Any, key: Any = None) -> tuple[TrainState, Any]:
+            _check(gradient, state, batch)
+            if mesh is None:
+                grads, metrics = gradient(state.params, batch, key)
+                return state.apply_gradients(grads=grads), metrics
+            shardings = _shardings(mesh, shard_optimizer, state, batch, key)
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                state, batch, key = jax.tree.map(constrain, (state, batch, key), shardings)
+                grads, metrics = gradient(state.params, batch, key)
+                # The update is written on whole arrays and partitioned by the compiler, so what
+                # spans a sharded leaf, such as a global norm, stays right.
+                update = lambda state, grads: state.apply_gradients(grads=grads)
+                if mesh.explicit_axes:
+                    return jax.sharding.auto_axes(update, out_sharding=shardings[0])(
+                        state, grads
+                    ), metrics
+                return jax.tree.map(constrain, update(state, grads), shardings[0]), metrics
+
+        super().__init__(step, options)
+        self._gradient, self._shard_optimizer = gradient, shard_optimizer
+        self._last_state: Callable[[], Any] = lambda: None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._settled(args, kwargs)
+        state, metrics = self._plain(*args, **kwargs)
+        self._has_run, self._last_state = True, weakref.ref(state)
+        return state, metrics
+
+    def _settled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        state, batch, key = _by_name(*args, **kwargs)
+        mesh = self._gradient.mesh
+        if mesh is not None and not (self._states_shardings or compat.is_nested()):
+            _check(self._gradient, state, batch)
+            shardings = functools.partial(_shardings, mesh, self._shard_optimizer)
+            if state is not self._last_state():
+                state = place(state, shardings(state, None, None)[0])
+            batch, key = place((batch, key), shardings(None, batch, key)[1:])
+        return super()._settled((state, batch) if key is None else (state, batch, key), {})
+
+    def _inspect(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = self._settled(args, kwargs)
+        return getattr(self._plain, method)(*args, **kwargs)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._inspect("trace", args, kwargs)
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._inspect("eval_shape", args, kwargs)
+
+
+def _by_name(state: Any, batch: Any, key: Any = None) -> tuple[Any, Any, Any]:
+    return state, batch, key
+
+
+def _shardings(mesh: Mesh, shard_optimizer: bool, state: Any, batch: Any, key: Any) -> Any:
+    """A sharding for each leaf of the state, the batch and the key."""
+    everywhere = NamedSharding(mesh, jax.P())
+
+    def split(axis: int | None) -> NamedSharding:
+        if axis is None:
+            return everywhere
+        return NamedSharding(mesh, jax.P(*[None] * axis, mesh.axis_names))
+
+    def split_where_even(leaf: Any) -> NamedSharding:
+        even = (axis for axis, size in enumerate(np.shape(leaf)) if size and size % mesh.size == 0)
+        return split(next(even, None))
+
+    of_state, of_key = jax.tree.map(lambda _: everywhere, (state, key))
+    if shard_optimizer and state is not None:
+        of_state = of_state.replace(opt_state=jax.tree.map(split_where_even, state.opt_state))
+    return of_state, jax.tree.map(lambda _: split(0), batch), of_key
+
+
+def _check(gradient: MeanGradient, state: Any, batch: Any) -> None:
+    if not all(hasattr(state, name) for name in ("params", "opt_state", "apply_gradients")):
+        raise TypeError(f"state must be a TrainState, but got a {type(state).__name__}")
+    devices = 1 if gradient.mesh is None else gradient.mesh.size
+    divisor = devices * gradient.accumulate
+    if divisor == 1 and gradient.mesh is None:
+        return
+    if isinstance(state.params, dict) and OVERWRITE_WITH_GRADIENT in state.params:
+        raise ValueError(
+            f"state.params has FP8 statistics under {OVERWRITE_WITH_GRADIENT!r}, which can't be "
+            "averaged over microbatches or devices. Write the step out and use train_step."
+        )
+    for path, leaf in jax.tree.leaves_with_path(batch):
+        shape = np.shape(leaf)
+        if not shape or shape[0] % divisor or not shape[0]:
+            problem = f"has size {shape[0]} on axis 0" if shape else "is a scalar with no axis 0"
+            raise ValueError(
+                f"batch{jax.tree_util.keystr(path)} {problem}, which can't be split into {divisor} "
+                f"equal parts ({devices} devices x accumulate={gradient.accumulate})"
+            )

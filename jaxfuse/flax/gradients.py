@@ -1,0 +1,80 @@
+"""The weighted mean of a loss and its gradient over microbatches and devices."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh
+
+
+@dataclasses.dataclass(frozen=True)
+class MeanGradient:
+    """Maps `(params, batch, key)` to the gradient and the metrics of the whole batch."""
+
+    loss_fn: Callable[..., Any]
+    weight_fn: Callable[[Any], Any] | None
+    has_aux: bool
+    accumulate: int
+    mesh: Mesh | None
+
+    def __call__(self, params: Any, batch: Any, key: Any) -> tuple[Any, dict[str, Any]]:
+        if self.mesh is None:
+            sums, weight = self._sum_microbatches(params, batch, key, device=0)
+        else:
+            sums, weight = self._sum_devices(self.mesh, params, batch, key)
+        divisor = jnp.where(weight == 0, 1, weight)
+        grads, metrics = jax.tree.map(lambda total: total / divisor, sums)
+        return jax.tree.map(lambda g, p: g.astype(jnp.result_type(p)), grads, params), metrics
+
+    def _sum_devices(self, mesh: Mesh, params: Any, batch: Any, key: Any) -> Any:
+        axes = mesh.axis_names
+
+        def on_device(params: Any, batch: Any, key: Any) -> Any:
+            return lax.psum(self._sum_microbatches(params, batch, key, lax.axis_index(axes)), axes)
+
+        # With `check_vma`, `grad` would reduce each microbatch's gradient before it is weighted.
+        specs = (jax.P(), jax.P(axes), jax.P())
+        return jax.shard_map(
+            on_device, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=False
+        )(params, batch, key)
+
+    def _sum_microbatches(self, params: Any, batch: Any, key: Any, device: Any) -> Any:
+        def weighted(index: Any, microbatch: Any) -> Any:
+            if key is None:
+                return self._weighted(params, microbatch)
+            if self.mesh is None and self.accumulate == 1:
+                return self._weighted(params, microbatch, key)
+            own_key = jax.random.fold_in(key, device * self.accumulate + index)
+            return self._weighted(params, microbatch, own_key)
+
+        if self.accumulate == 1:
+            return weighted(0, batch)
+        split = lambda x: x.reshape(self.accumulate, len(x) // self.accumulate, *x.shape[1:])
+        steps = jnp.arange(self.accumulate), jax.tree.map(split, batch)
+        traced_once = jax.jit(weighted, inline=True)
+        shapes = traced_once.eval_shape(*jax.tree.map(lambda x: x[0], steps))
+        add = lambda total, step: (jax.tree.map(jnp.add, total, traced_once(*step)), None)
+        return lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), steps)[0]
+
+    def _weighted(self, params: Any, microbatch: Any, *key: Any) -> Any:
+        """One microbatch's gradient and metrics times its weight, and that weight."""
+        weight = jnp.asarray(1 if self.weight_fn is None else self.weight_fn(microbatch), "float32")
+        if weight.ndim:
+            raise ValueError(f"weight_fn must return a scalar, but returned shape {weight.shape}")
+        differentiated = jax.value_and_grad(self.loss_fn, has_aux=self.has_aux)
+        value, grads = differentiated(params, microbatch, *key)
+        metrics = {"loss": value[0], "aux": value[1]} if self.has_aux else {"loss": value}
+
+        def weigh(term: Any) -> jax.Array:
+            dtype = jnp.result_type(term)
+            is_wide = jnp.issubdtype(dtype, jnp.inexact) and jnp.finfo(dtype).bits >= 32
+            term = jnp.asarray(term, dtype if is_wide else jnp.float32)
+            if self.weight_fn is None:
+                return term
+            # A mean over no tokens is NaN, and stays so when it is multiplied by zero.
+            return jnp.where(weight == 0, 0, weight.astype(term.dtype) * term)
+
+        return jax.tree.map(weigh, (grads, metrics)), weight

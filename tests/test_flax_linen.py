@@ -1,0 +1,151 @@
+import contextlib
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax.training.dynamic_scale import DynamicScale
+from flax.training.train_state import TrainState
+from helpers import assert_same, normal
+from jax.sharding import NamedSharding
+
+from jaxfuse.flax import make_train_step, train_step
+
+TX = optax.sgd(0.1, momentum=0.9)
+
+
+@contextlib.contextmanager
+def compiles_nothing():
+    events = []
+    listener = lambda event, *_, **__: events.append(event)
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+    assert not [event for event in events if "backend_compile" in event]
+
+
+def fresh():
+    return TrainState.create(apply_fn=None, params={"w": normal(8, 8), "b": normal(3)}, tx=TX)
+
+
+def loss(params, x):
+    return (jnp.tanh(x @ params["w"]) ** 2).mean() + params["b"].sum()
+
+
+def sgd(state, x):
+    value, grads = jax.value_and_grad(loss)(state.params, x)
+    return state.apply_gradients(grads=grads), value
+
+
+class Net(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dropout(0.5, deterministic=False)(nn.BatchNorm(False)(nn.Dense(4)(x)))
+
+
+class FullState(TrainState):
+    batch_stats: Any
+    key: jax.Array
+    scale: DynamicScale
+
+
+def test_batch_stats_dropout_and_dynamic_scale():
+    x, apply = normal(8, 4), Net().apply
+    init = jax.jit(Net().init)
+
+    def create():
+        variables = init(jax.random.key(0), x)
+        extras = {"key": jax.random.key(1), "scale": DynamicScale()}
+        return FullState.create(apply_fn=apply, tx=TX, **variables, **extras)
+
+    def step(state, x):
+        def loss(params):
+            variables = {"params": params, "batch_stats": state.batch_stats}
+            rngs = {"dropout": jax.random.fold_in(state.key, state.step)}
+            y, changed = state.apply_fn(variables, x, rngs=rngs, mutable="batch_stats")
+            return (y**2).mean(), changed
+
+        scale, _, (value, changed), grads = state.scale.value_and_grad(loss, has_aux=True)(
+            state.params
+        )
+        return state.apply_gradients(grads=grads, scale=scale, **changed), value
+
+    fused, jitted = train_step(strict=True)(step), jax.jit(step)
+    state, _ = fused(create(), x)
+    with compiles_nothing():
+        result = fused(state, x)
+    assert_same(result, jitted(jitted(create(), x)[0], x))
+
+
+@pytest.mark.parametrize("donate", [{}, {"donate": False}])
+def test_donates_the_state_unless_told_not_to(donate):
+    state, x = fresh(), normal(8, 8)
+    step = train_step(sgd, strict=True, **donate)
+    assert "sgd" in str(step.explain(state, x))
+    assert step.eval_shape(state, x)[1].shape == ()
+    step(state, x)
+    assert state.params["w"].is_deleted() == (not donate)
+    assert not x.is_deleted()
+
+
+@pytest.mark.parametrize("where", ["host", "device", "batch", "stated", "shard_map", "context"])
+def test_fresh_state_compiles_once(mesh, where):
+    x, fun, options = normal(8, 8), sgd, {}
+    rows, everywhere = NamedSharding(mesh, jax.P("d")), NamedSharding(mesh, jax.P())
+    expected = jax.jit(lambda state, x: sgd(sgd(state, x)[0], x))(fresh(), x)
+    if where in ("device", "batch"):
+        x = jax.device_put(x, rows if where == "batch" else jax.devices()[1])
+    elif where == "stated":
+        options = {"in_shardings": (everywhere, rows), "out_shardings": everywhere}
+    elif where == "shard_map":
+        fun = jax.shard_map(sgd, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
+    step, first, second = train_step(fun, strict=True, **options), fresh(), fresh()
+    with jax.set_mesh(mesh) if where == "context" else contextlib.nullcontext():
+        state, _ = step(first, x)
+        with compiles_nothing():
+            assert_same(step(state, x), expected)
+            step(second, x)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("shard_optimizer", [False, True])
+def test_built_step_compiles_once(kind, shard_optimizer):
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (getattr(jax.sharding.AxisType, kind),) * 2)
+    step = make_train_step(loss, mesh=mesh, shard_optimizer=shard_optimizer, strict=True)
+    x = normal(8, 8)
+    state, _ = step(fresh(), x)
+    with compiles_nothing():
+        state, _ = step(state, x)
+        step(state, x)
+    assert state.params["w"].is_deleted()
+
+
+def test_static_arguments():
+    step = train_step(lambda s, x, n: sgd(s, x[:n]), static_argnames="n", strict=True)
+    assert_same(step(fresh(), normal(8, 8), n=2), jax.jit(sgd)(fresh(), normal(8, 8)[:2]))
+
+
+@pytest.mark.parametrize("jit_first", [True, False])
+def test_orbax_checkpoint_moves_between_jit_and_jaxfuse(tmp_path, mesh, jit_first):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    x, jitted = normal(8, 8), jax.jit(sgd)
+    built = make_train_step(loss, mesh=mesh, shard_optimizer=True, strict=True)
+
+    def run(step, state, count):
+        losses = []
+        for _ in range(count):
+            state, value = step(state, x)
+            losses.append(value["loss"] if step is built else value)
+        return state, losses
+
+    before, after = (jitted, built) if jit_first else (built, jitted)
+    state, losses = run(before, fresh(), 2)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", state)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "saved", fresh())
+    assert_same(losses + run(after, restored, 2)[1], run(jitted, fresh(), 4)[1])
