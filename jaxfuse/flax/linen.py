@@ -82,7 +82,7 @@ def _replicated(shardings: list[Sharding]) -> Sharding | None:
     for sharding in shardings:
         if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
             return NamedSharding(sharding.mesh, jax.P())
-    return next((s for s in shardings if isinstance(s, jax.sharding.SingleDeviceSharding)), None)
+    return next((s for s in shardings if s.num_devices == 1), None)
 
 
 def _typed(state: TrainState, returned: list[TrainState]) -> TrainState:
