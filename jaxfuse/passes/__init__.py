@@ -2,6 +2,7 @@
 
 from jaxfuse.context import Pass
 from jaxfuse.passes.chain_updates import ChainUpdates
+from jaxfuse.passes.coalesce_collectives import CoalesceCollectives
 from jaxfuse.passes.fuse_elementwise import FuseElementwise
 from jaxfuse.passes.release_buffers import ReleaseBuffers
 from jaxfuse.passes.safe_where import SafeWhere
@@ -10,6 +11,7 @@ from jaxfuse.passes.tile_rows import TileRows
 
 __all__ = [
     "ChainUpdates",
+    "CoalesceCollectives",
     "FuseElementwise",
     "ReleaseBuffers",
     "SafeWhere",
@@ -24,6 +26,7 @@ def default_passes() -> tuple[Pass, ...]:
     return (
         SelectToCond(),
         TileRows(),
+        CoalesceCollectives(),
         ChainUpdates(),
         ReleaseBuffers(),
         FuseElementwise(),

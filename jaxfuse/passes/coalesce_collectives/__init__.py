@@ -1,0 +1,147 @@
+"""`CoalesceCollectives`: reductions leave accumulation loops, and are packed into flat buffers."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from jaxfuse import compat
+from jaxfuse.arguments import check_count
+from jaxfuse.context import Context
+from jaxfuse.graph import Edit, Graph, Scope, Timeline, descend, nbytes, walk
+from jaxfuse.passes.coalesce_collectives.across_calls import accumulated_across_calls
+from jaxfuse.passes.coalesce_collectives.buckets import plan_buckets
+from jaxfuse.passes.coalesce_collectives.hoisting import hoist
+from jaxfuse.passes.coalesce_collectives.loops import LOOPS, Loop
+from jaxfuse.passes.coalesce_collectives.packing import pack
+from jaxfuse.passes.coalesce_collectives.reductions import is_reduction, traffic
+from jaxfuse.passes.coalesce_collectives.sums import plan_sums
+from jaxfuse.passes.coalesce_collectives.uniformity import Uniformity
+
+# The share by which larger carries may raise the estimated peak memory, unforced.
+_PEAK_GROWTH = 0.02
+_STAYS = "a reduction stays in its loop"
+
+
+@dataclasses.dataclass(frozen=True)
+class CoalesceCollectives:
+    """Makes fewer reductions between devices, inside `shard_map` and `pmap`.
+
+    A `psum`, `pmean` or `psum_scatter` that is only added into a loop's carry runs once, after it.
+
+    Args:
+        bucket_bytes: Packs reductions into flat buffers of at most this size, and moves them out
+            of loops even where the carry grows. `None` leaves it to XLA to combine them.
+        wire_dtype: Sends wider floats in this type, and casts the results back. This is lossy.
+    """
+
+    bucket_bytes: int | None = None
+    wire_dtype: Any = None
+
+    def __post_init__(self) -> None:
+        if self.bucket_bytes is not None:
+            check_count("bucket_bytes", self.bucket_bytes)
+        if self.wire_dtype is not None:
+            _check_float("wire_dtype", self.wire_dtype)
+
+    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+        if not any(is_reduction(eqn) for eqn, _ in walk(jaxpr)):
+            return jaxpr
+        for eqn in accumulated_across_calls(jaxpr):
+            context.declined(
+                "a reduction that is accumulated across calls stays: the stored state would differ",
+                eqn,
+                "jaxfuse.flax.make_train_step(accumulate=...) accumulates within one call",
+            )
+        rewritten = descend(jaxpr, lambda body, scope: self._leave_loops(body, scope, context))
+        if self.bucket_bytes is not None or self.wire_dtype is not None:
+            rewritten = descend(rewritten, lambda body, _: self._pack(body, context))
+        if rewritten is not jaxpr:
+            context.applied(
+                f"reductions a call: {traffic(jaxpr)} before, {traffic(rewritten)} after"
+            )
+        return rewritten
+
+    def _leave_loops(self, jaxpr: ClosedJaxpr, scope: Scope, context: Context) -> ClosedJaxpr:
+        _report_enclosed(jaxpr, scope, context)
+        loops = [index for index, eqn in enumerate(jaxpr.eqns) if _may_communicate_in_loop(eqn)]
+        if not loops:
+            return jaxpr
+        graph = Graph(jaxpr)
+        edit, uniformity = Edit(graph), Uniformity(jaxpr, scope)
+        headroom = functools.cache(lambda: _headroom(graph))
+        for index in loops:
+            plan = plan_sums(Loop(graph.eqns[index]), uniformity)
+            body, sums = plan.loop.body, plan.sums
+            for reason, eqn in plan.blockers:
+                context.declined(f"{_STAYS}: {reason}", eqn)
+            extra = sum(each.extra_bytes for each in sums)
+            if extra and self.bucket_bytes is None and extra > headroom()[index]:
+                for each in (each for each in sums if each.extra_bytes):
+                    context.declined(
+                        f"{_STAYS}: a larger carry would raise peak memory",
+                        body.eqns[each.members[0]],
+                        "any bucket_bytes moves it regardless",
+                    )
+                sums = [each for each in sums if not each.extra_bytes]
+            if sums:
+                hoist(edit, index, plan.loop, sums)
+                moved = _reductions(sum(len(each.members) for each in sums))
+                context.applied(f"{moved} moved out of the loop, to run once", plan.loop.eqn)
+        return edit.finish()
+
+    def _pack(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+        if not any(map(is_reduction, jaxpr.eqns)):
+            return jaxpr
+        graph = Graph(jaxpr)
+        buckets, blockers = plan_buckets(graph, self.bucket_bytes, self.wire_dtype)
+        for reason, eqn in blockers:
+            context.declined(f"a reduction joins no bucket: {reason}", eqn)
+        edit = Edit(graph)
+        for bucket in buckets:
+            pack(edit, bucket)
+            first = graph.eqns[bucket.members[0]]
+            if bucket.dtype != first.invars[0].aval.dtype:
+                context.applied(f"floats are sent as {bucket.dtype.name}", first)
+        if shared := [bucket.members for bucket in buckets if len(bucket.members) > 1]:
+            packed = _reductions(sum(map(len, shared)))
+            context.applied(f"{packed} packed into {len(shared):,}", graph.eqns[shared[0][0]])
+        return edit.finish()
+
+
+def _check_float(name: str, value: Any) -> None:
+    problem = f"{name} must be a floating-point dtype, such as jnp.bfloat16, but got {value!r}"
+    try:
+        dtype = jnp.dtype(value)
+    except TypeError:
+        raise TypeError(problem) from None
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(problem)
+
+
+def _reductions(count: int) -> str:
+    return "1 reduction" if count == 1 else f"{count:,} reductions"
+
+
+def _may_communicate_in_loop(eqn: JaxprEqn) -> bool:
+    runs = eqn.primitive.name in LOOPS and eqn.params.get("length") != 0
+    return runs and bool(compat.named_axes(eqn))
+
+
+def _headroom(graph: Graph) -> Any:
+    """For each equation, the bytes that could be added there without raising the peak much."""
+    timeline = Timeline(graph)
+    peak = timeline.peak + sum(map(nbytes, graph.invars))
+    return timeline.peak - timeline.live + _PEAK_GROWTH * peak
+
+
+def _report_enclosed(jaxpr: ClosedJaxpr, scope: Scope, context: Context) -> None:
+    """Reports the reductions that another construct parts from the loop around them."""
+    if not scope.within(*LOOPS) or (name := scope.parents[-1].primitive.name) in LOOPS:
+        return
+    hint = "run the loop inside the shard_map" if name == "shard_map" else None
+    construct = "checkpoint" if name == "remat2" else name
+    for eqn in filter(is_reduction, jaxpr.eqns):
+        context.declined(f"{_STAYS}: it is inside a {construct} in the body", eqn, hint)

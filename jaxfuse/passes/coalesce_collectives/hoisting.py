@@ -1,0 +1,144 @@
+"""Rewriting a loop so that each device keeps its own totals, which are reduced once after it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
+
+from jaxfuse import compat
+from jaxfuse.compat import Atom
+from jaxfuse.graph import Edit, Graph, as_function, variables
+from jaxfuse.graph.splicing import cast_like
+from jaxfuse.passes.coalesce_collectives.loops import Loop
+from jaxfuse.passes.coalesce_collectives.sums import ADDITIONS, Sum, scale_of, wider
+
+_KEEPS_ZEROS = frozenset({"broadcast_in_dim", "convert_element_type", "pvary"})
+
+
+def hoist(edit: Edit, index: int, loop: Loop, sums: Sequence[Sum]) -> None:
+    body = _without_reductions(loop, sums)
+    # A carry that held nothing but these sums leaves the loop with them.
+    emptied = {
+        position
+        for position in (each.route.carry for each in sums)
+        if body.jaxpr.outvars[position] is loop.carry[position]
+    }
+    starts = loop.split_operands(loop.eqn.invars)[2]
+    from_zero = {position for position in emptied if is_zero(edit.graph, starts[position])}
+
+    def hoisted(*operands: Any) -> list[Any]:
+        tested, consts, init, xs = loop.split_operands(operands)
+
+        def whole(carry: list[Any]) -> list[Any]:
+            return [start if value is None else value for value, start in zip(carry, init)]
+
+        def kept(carry: list[Any]) -> list[Any]:
+            return [None if position in emptied else x for position, x in enumerate(carry)]
+
+        def step(state: tuple[list[Any], list[Any]], rows: list[Any]) -> tuple[Any, list[Any]]:
+            results = jaxpr_as_fun(body)(*consts, *whole(state[0]), *rows)
+            terms = iter(results[len(loop.body.outvars) :])
+            totals = list(state[1])
+            for nth, each in enumerate(sums):
+                for _ in each.members:
+                    totals[nth] += lax.convert_element_type(next(terms), each.dtype)
+            ys = results[loop.carried : len(loop.body.outvars)]
+            return (kept(results[: loop.carried]), totals), ys
+
+        goes_on = lambda state: loop.goes_on(tested, whole(state[0]))
+        zeros = [_zeros(loop, each) for each in sums]
+        (carry, totals), ys = loop.run(step, goes_on, (kept(init), zeros), xs)
+        ran = None if loop.test is None else loop.goes_on(tested, init)
+        read_scale = _scales(loop, sums, consts, ran)
+        final = [None if position in from_zero else x for position, x in enumerate(whole(carry))]
+        for each, total in zip(sums, totals):
+            term, start = _reduced(loop, each, total, read_scale), final[each.route.carry]
+            final[each.route.carry] = term if start is None else _apply(lax.add, start, term)
+        for position in sorted({each.route.carry for each in sums}):
+            final[position] = final[position].astype(loop.carry[position].aval.dtype)
+        return [*final, *ys]
+
+    edit.replace([index], hoisted, loop.eqn.invars, loop.eqn.outvars)
+
+
+def is_zero(graph: Graph, atom: Atom) -> bool:
+    while (index := graph.producer_of(atom)) is not None:
+        if graph.eqns[index].primitive.name not in _KEEPS_ZEROS:
+            return False
+        atom = graph.eqns[index].invars[0]
+    return isinstance(atom, Literal) and not np.any(atom.val)
+
+
+def _without_reductions(loop: Loop, sums: Sequence[Sum]) -> ClosedJaxpr:
+    """The body without the sums' terms. It returns the operands of their reductions as well."""
+    body = loop.body
+    members = [body.eqns[index] for each in sums for index in each.members]
+    outvars = [*body.outvars, *(eqn.invars[0] for eqn in members)]
+    edit = Edit(Graph(compat.rebuild(body.jaxpr, body.eqns, outvars)))
+    gone = {eqn.outvars[0] for eqn in members}
+    for index, eqn in enumerate(body.eqns):
+        left = [not (isinstance(atom, Var) and atom in gone) for atom in eqn.invars]
+        if all(left):
+            continue
+        if eqn.primitive.name not in ADDITIONS or not any(left):
+            gone.update(eqn.outvars)
+            continue
+        other, [result] = eqn.invars[left.index(True)], eqn.outvars
+        negated = eqn.primitive.name == "sub" and left[1]
+
+        def rest(value: Any, negated: bool = negated, result: Var = result) -> list[Any]:
+            return [jnp.broadcast_to(lax.neg(value) if negated else value, result.aval.shape)]
+
+        if negated or other.aval != result.aval:
+            edit.replace([index], rest, [other], [result])
+        else:
+            edit.remove([index])
+            edit.substitute({result: other})
+    return edit.finish()
+
+
+def _zeros(loop: Loop, each: Sum) -> Any:
+    aval = loop.body.eqns[each.members[0]].invars[0].aval
+    return cast_like(jnp.zeros(aval.shape, each.dtype), aval.update(weak_type=False))
+
+
+def _scales(loop: Loop, sums: Sequence[Sum], consts: list[Any], ran: Any) -> Callable[[Atom], Any]:
+    """Computes the sums' scales outside the loop, and returns how to look one up."""
+    found = (scale_of(loop, step) for each in sums for step in each.route.steps)
+    needed = variables(atom for atom in found if atom is not None)
+    sources = loop.body.ancestors(loop.body.producers(needed))
+    values = dict(zip(needed, as_function(loop.body, sources, loop.consts, needed)(*consts)))
+
+    def read(atom: Atom) -> Any:
+        value = values[atom] if isinstance(atom, Var) else jnp.asarray(atom.val, atom.aval.dtype)
+        harmless = isinstance(atom, Literal) and np.all(np.isfinite(atom.val) & (atom.val != 0))
+        # A mean over no trips would divide zero by zero, which the loop never did.
+        return value if ran is None or harmless else jnp.where(ran, value, jnp.ones_like(value))
+
+    return read
+
+
+def _reduced(loop: Loop, each: Sum, total: Any, read_scale: Callable[[Atom], Any]) -> Any:
+    """Scales follow the reduction, as they did in the loop: each device may have its own."""
+    reduction = loop.body.eqns[each.members[0]]
+    with compat.context_of(reduction):
+        [value] = compat.bind(reduction, [total])
+    for step in each.route.steps:
+        eqn = loop.body.eqns[step.eqn]
+        with compat.context_of(eqn):
+            if (scale := scale_of(loop, step)) is not None:
+                operation = lax.mul if eqn.primitive.name == "mul" else lax.div
+                value = _apply(operation, value, read_scale(scale))
+            elif eqn.primitive.name == "sub":
+                value = lax.neg(value)
+            else:
+                [value] = compat.bind(eqn, [value])
+    return value
+
+
+def _apply(operation: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+    dtype = wider(first.dtype, second.dtype)
+    return operation(*(lax.convert_element_type(value, dtype) for value in (first, second)))

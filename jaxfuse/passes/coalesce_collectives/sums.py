@@ -1,0 +1,169 @@
+"""Planning: which reductions in a loop's body are only added into its carry."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from jaxfuse import compat
+from jaxfuse.compat import Atom
+from jaxfuse.graph import nbytes, primitives, size, variables
+from jaxfuse.passes.coalesce_collectives import reductions
+from jaxfuse.passes.coalesce_collectives.loops import Loop
+from jaxfuse.passes.coalesce_collectives.uniformity import Uniformity
+
+ADDITIONS = frozenset({"add", "add_any", "sub"})
+_UNARY = primitives.RESHAPES | {"broadcast_in_dim", "neg"}
+_FLOATS = frozenset(map(jnp.dtype, ("bfloat16", "float16", "float32", "float64")))
+
+_USED_OTHERWISE = "its result is not only added into the carry"
+_CHANGING_SCALE = "its result is scaled by a value that changes from trip to trip"
+_TOTAL_IS_READ = "the loop reads, rescales or overwrites the running total"
+_UNEVEN_TRIPS = "nothing proves that the loop makes as many trips on every device"
+
+
+class Step(NamedTuple):
+    """An equation of the body that is linear in one operand. A `sub` stands for its sign."""
+
+    eqn: int
+    operand: int
+
+
+class Route(NamedTuple):
+    """How a value reaches a position of the carry, additions and casts aside."""
+
+    carry: int
+    steps: tuple[Step, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Sum:
+    """Reductions of one kind on one route. Each device can add up their operands by itself."""
+
+    members: list[int]
+    route: Route
+    dtype: Any
+    # How much larger a device's own total is than the carry that it stands for.
+    extra_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    loop: Loop
+    sums: list[Sum]
+    blockers: list[tuple[str, JaxprEqn]]
+
+
+def plan_sums(loop: Loop, uniformity: Uniformity) -> Plan:
+    routes = _routes(loop)
+    same_trips = functools.cache(functools.partial(uniformity.same_trips, loop))
+    found: dict[tuple[Route, Hashable], list[int]] = {}
+    blockers = []
+    for index, eqn in enumerate(loop.body.eqns):
+        if not reductions.is_reduction(eqn):
+            continue
+        route, operand = routes.get(eqn.outvars[0], _USED_OTHERWISE), eqn.invars[0].aval
+        if eqn.primitive.name not in reductions.SUMS:
+            blockers.append(("it is not a sum", eqn))
+        elif not compat.is_plain(eqn):
+            blockers.append((reductions.NOT_PLAIN, eqn))
+        elif isinstance(route, str):
+            blockers.append((route, eqn))
+        elif not _only_grows(loop, route.carry, routes):
+            blockers.append((_TOTAL_IS_READ, eqn))
+        elif not same_trips(frozenset(reductions.axes_of(eqn)), bool(compat.varying_axes(operand))):
+            blockers.append((_UNEVEN_TRIPS, eqn))
+        else:
+            layout = eqn.params.get("scatter_dimension"), eqn.params.get("tiled")
+            found.setdefault((route, (reductions.kind_of(eqn), operand, layout)), []).append(index)
+    return Plan(loop, [_sum(loop, each, route) for (route, _), each in found.items()], blockers)
+
+
+def scale_of(loop: Loop, step: Step) -> Atom | None:
+    eqn = loop.body.eqns[step.eqn]
+    return eqn.invars[1 - step.operand] if eqn.primitive.name in ("mul", "div") else None
+
+
+def wider(first: Any, second: Any) -> Any:
+    """A dtype that holds both. Two that differ are floats."""
+    if first == second:
+        return first
+    return jnp.dtype("float64" if 8 in (first.itemsize, second.itemsize) else "float32")
+
+
+def _sum(loop: Loop, members: list[int], route: Route) -> Sum:
+    operand, carry = loop.body.eqns[members[0]].invars[0], loop.carry[route.carry]
+    dtype = wider(operand.aval.dtype, carry.aval.dtype)
+    # The total is scaled last, and until then could overflow so short a range.
+    if dtype == jnp.float16 and any(scale_of(loop, step) is not None for step in route.steps):
+        dtype = jnp.dtype("float32")
+    return Sum(members, route, dtype, max(size(operand) * dtype.itemsize - nbytes(carry), 0))
+
+
+def _only_grows(loop: Loop, position: int, routes: dict[Var, Route | str]) -> bool:
+    """Whether the old total goes into the new one unchanged, and nowhere else."""
+    if loop.test is not None and loop.test.consumers(loop.test.invars[position - loop.carried]):
+        return False
+    return routes.get(loop.carry[position]) == Route(position)
+
+
+def _routes(loop: Loop) -> dict[Var, Route | str]:
+    """For each value that has a single use, its route into the carry or why it has none."""
+    body, invariant = loop.body, _invariants(loop)
+    atoms = [*body.outvars, *(atom for eqn in body.eqns for atom in eqn.invars)]
+    uses = Counter(atom for atom in atoms if isinstance(atom, Var))
+    routes: dict[Var, Route | str] = {
+        var: Route(position) if uses[var] == 1 else _TOTAL_IS_READ
+        for position, var in enumerate(body.outvars[: loop.carried])
+        if isinstance(var, Var)
+    }
+    for index, eqn in reversed(list(enumerate(body.eqns))):
+        if len(eqn.outvars) != 1 or eqn.outvars[0] not in routes:
+            continue
+        for position, var in enumerate(eqn.invars):
+            if isinstance(var, Var) and uses[var] == 1:
+                routes[var] = _through(
+                    eqn, Step(index, position), routes[eqn.outvars[0]], invariant
+                )
+    return routes
+
+
+def _through(eqn: JaxprEqn, step: Step, onward: Route | str, invariant: set[Var]) -> Route | str:
+    """The route of an operand, given that of the result."""
+    if not compat.is_plain(eqn):
+        return _USED_OTHERWISE
+    if isinstance(onward, str):
+        return onward
+    name, before, after = eqn.primitive.name, eqn.invars[step.operand].aval, eqn.outvars[0].aval
+    stepped = Route(onward.carry, (step, *onward.steps))
+    if before.dtype != after.dtype:
+        rounds = name == "convert_element_type" and {before.dtype, after.dtype} <= _FLOATS
+        return onward if rounds else _USED_OTHERWISE
+    if name in ("convert_element_type", "copy", "pvary"):
+        return onward
+    if name in ADDITIONS and before.shape == after.shape:
+        return stepped if name == "sub" and step.operand == 1 else onward
+    if name in _UNARY and len(eqn.invars) == 1:
+        return stepped
+    divides = name == "div" and step.operand == 0 and jnp.issubdtype(after.dtype, jnp.inexact)
+    if name == "mul" or divides:
+        if not invariant.issuperset(variables([eqn.invars[1 - step.operand]])):
+            return _CHANGING_SCALE
+        # Of two invariant factors only one may leave, or their product would count twice.
+        both = step.operand == 1 and isinstance(eqn.invars[0], Var) and eqn.invars[1] in invariant
+        return _USED_OTHERWISE if both else stepped
+    return _USED_OTHERWISE
+
+
+def _invariants(loop: Loop) -> set[Var]:
+    """The values of the body that are the same on every trip."""
+    invariant = set(loop.consts)
+    for eqn in loop.body.eqns:
+        pure = not compat.has_side_effects(eqn) and eqn.primitive.name != "rng_uniform"
+        if pure and invariant.issuperset(variables(eqn.invars)):
+            invariant.update(eqn.outvars)
+    return invariant

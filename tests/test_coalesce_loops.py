@@ -1,0 +1,250 @@
+"""`CoalesceCollectives`: reductions leave accumulation loops."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from helpers import assert_same, equations, findings, matches_jit, messages, normal
+from jax import P, lax
+
+import jaxfuse
+from benchmarks import workloads
+from jaxfuse import CoalesceCollectives
+from jaxfuse.report.hlo import read_figures
+
+DEFAULT, FORCED = [CoalesceCollectives()], [CoalesceCollectives(bucket_bytes=1)]
+W, XS = normal(8), normal(3, 32)
+either_typing = pytest.mark.parametrize("check_vma", [True, False])
+
+
+def mapped(fun, mesh, check_vma=True):
+    """`fun(w, xs, *others)` with `xs` split by column. Each device returns its own result."""
+
+    def local(*args):
+        return jax.tree.map(lambda x: x[None], fun(*args))
+
+    def step(w, xs, *others):
+        specs = (P(), P(None, "d"), *[P()] * len(others))
+        options = {"in_specs": specs, "out_specs": P("d"), "check_vma": check_vma}
+        return jax.shard_map(local, mesh=mesh, **options)(w, xs, *others)
+
+    return step
+
+
+def summing(add, start=lambda w, xs: w):
+    return lambda w, xs: lax.scan(lambda c, x: (add(c, x, w), None), start(w, xs), xs)[0]
+
+
+def in_loops(fused, *args):
+    """For each reduction, whether it is in a loop."""
+    names = ("psum", "psum_invariant", "reduce_scatter", "pmax")
+    found = [scope for name in names for _, scope in equations(fused, *args, name=name)]
+    return [scope.within("scan", "while") for scope in found]
+
+
+def psum(x):
+    return lax.psum(x, "d")
+
+
+def device():
+    return lax.axis_index("d") + 1.0
+
+
+MOVES = {
+    "mean": summing(lambda c, x, w: c + lax.pmean(x, "d"), lambda w, xs: jnp.zeros_like(w)),
+    "scaled": summing(lambda c, x, w: c - jnp.exp(w) * psum(x * w) / w.sum()),
+    "per device": summing(lambda c, x, w: psum(x) * device() + c, lambda w, xs: xs[0]),
+    "two terms": summing(lambda c, x, w: c + (psum(x) + psum(x * x)) / 3),
+    "other terms": summing(lambda c, x, w: c + (psum(x) - x) * 2 + 1, lambda w, xs: xs[0]),
+    "reshaped": summing(lambda c, x, w: c + psum(x.reshape(2, 4)).T.reshape(8)),
+    "invariant": summing(lambda c, x, w: c + psum(w * device()) * jnp.cos(w)),
+    "weak start": summing(lambda c, x, w: c + psum(x.sum()), lambda w, xs: 1.0),
+    "fori_loop": lambda w, xs: lax.fori_loop(0, 3, lambda i, c: c + psum(xs[i]), w),
+    "nested": summing(lambda c, x, w: summing(lambda c, y, w: c + psum(y * x))(c, x[:, None] * w)),
+    "nested from zero": summing(
+        lambda c, x, w: c + summing(lambda c, y, w: c + psum(y))(jnp.zeros(8), x[:, None] * w) / 8
+    ),
+}
+
+
+@either_typing
+@pytest.mark.parametrize("case", MOVES)
+def test_a_sum_moves(mesh, case, check_vma):
+    fused = matches_jit(mapped(MOVES[case], mesh, check_vma), W, XS, passes=DEFAULT)
+    assert in_loops(fused, W, XS) == [False]
+
+
+@either_typing
+@pytest.mark.parametrize("case", ["scaled", "per device", "other terms"])
+def test_gradients_taken_outside(mesh, case, check_vma):
+    step = mapped(MOVES[case], mesh, check_vma)
+    gradient = lambda f: jax.jit(jax.grad(lambda *a: jnp.sin(f(*a) / 9).sum(), (0, 1)))(W, XS)
+    assert_same(gradient(jaxfuse.fuse(step, passes=DEFAULT, strict=True)), gradient(step))
+
+
+def stacking(w, xs):
+    return lax.scan(lambda c, x: (c + psum(x), c), w, xs)
+
+
+STAYS = {
+    "decay": (summing(lambda c, x, w: 0.9 * c + psum(x)), "running total"),
+    "flipped": (summing(lambda c, x, w: psum(x) - c), "running total"),
+    "feedback": (summing(lambda c, x, w: c + psum(x * c)), "running total"),
+    "overwritten": (summing(lambda c, x, w: w + psum(x)), "running total"),
+    "stacked": (stacking, "running total"),
+    "nonlinear": (summing(lambda c, x, w: c + psum(x) ** 2), "not only added"),
+    "divisor": (summing(lambda c, x, w: c + 1 / psum(x * x)), "not only added"),
+    "truncated": (summing(lambda c, x, w: c + psum(x).astype(int)), "not only added"),
+    "integer mean": (
+        summing(lambda c, x, w: c + lax.div(psum(x.astype(int)), 3), lambda w, xs: w.astype(int)),
+        "not only added",
+    ),
+    "weighted": (summing(lambda c, x, w: c + psum(x) * x), "from trip to trip"),
+    "maximum": (summing(lambda c, x, w: c + lax.pmax(x, "d")), "not a sum"),
+    "conditional": (
+        summing(lambda c, x, w: c + lax.cond(w[0] > 0, psum, jnp.sin, x)),
+        "inside a cond",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", STAYS)
+def test_anything_else_stays(mesh, case):
+    fun, reason = STAYS[case]
+    fused = matches_jit(mapped(fun, mesh, check_vma=False), W, XS, passes=DEFAULT)
+    assert in_loops(fused, W, XS) == [True]
+    [finding] = findings(fused, W, XS, kind="declined")
+    assert reason in finding.message
+    assert finding.line[0] == __file__
+
+
+def test_the_reductions_that_grad_inserts(mesh):
+    def loss(w, x):
+        return jnp.tanh(w * x).sum() + (w * x**2).sum()
+
+    def through_scan(w, xs):
+        return jax.grad(lambda w: lax.scan(lambda _, x: (None, loss(w, x)), None, xs)[1].sum())(w)
+
+    for fun in (summing(lambda c, x, w: c + jax.grad(loss)(w, x)), through_scan):
+        fused = matches_jit(mapped(fun, mesh), W, XS, passes=DEFAULT)
+        assert not any(in_loops(fused, W, XS))
+
+
+def test_the_rest_of_the_loop_is_kept(mesh):
+    seen = []
+
+    def fun(w, xs):
+        def body(carry, x):
+            jax.debug.callback(lambda: seen.append(1))
+            total, state = carry
+            return (total + psum(x * state), jnp.sin(state + x)), state
+
+        return lax.scan(body, (w, xs[0]), xs, reverse=True, unroll=2)
+
+    fused = matches_jit(mapped(fun, mesh), W, XS, passes=DEFAULT)
+    jax.effects_barrier()
+    assert len(seen) == 2 * mesh.size * len(XS)
+    assert in_loops(fused, W, XS) == [False]
+    assert "3 (96 bytes) before, 1 (32 bytes) after" in messages(fused, W, XS, kind="applied")
+
+
+def mean_of_first(count, w, xs):
+    return lax.fori_loop(0, count, lambda i, c: c + psum(xs[i]) / count, w)
+
+
+@either_typing
+def test_traced_bounds(mesh, check_vma):
+    direct = lambda w, xs, n: mean_of_first(n, w, xs)
+    agreed = lambda w, xs, n: mean_of_first(lax.pmin(n + lax.axis_index("d"), "d"), w, xs)
+    nested = lambda w, xs, n: summing(lambda c, x, w: jnp.sin(mean_of_first(n, c, xs)))(w, xs)
+    for fun in (direct, agreed, nested):
+        step = mapped(fun, mesh, check_vma)
+        fused = matches_jit(step, W, XS, 2, passes=DEFAULT)
+        assert_same(fused(W, XS, 0), jax.jit(step)(W, XS, 0))
+        assert "1 reduction moved" in messages(fused, W, XS, 2, kind="applied")
+
+
+@pytest.mark.parametrize("count", [lambda xs: lax.axis_index("d"), lambda xs: xs[0, 0].astype(int)])
+def test_bounds_that_may_differ(mesh, count):
+    step = mapped(lambda w, xs: mean_of_first(count(xs), w, xs), mesh, check_vma=False)
+    fused = jaxfuse.fuse(step, passes=DEFAULT, strict=True)
+    assert "as many trips" in messages(fused, W, XS, kind="declined")
+
+
+def test_a_total_that_ends_the_loop_stays(mesh):
+    fun = lambda w, xs: lax.while_loop(lambda c: c < 99, lambda c: c + psum((xs**2).sum()), 0.0)
+    fused = matches_jit(mapped(fun, mesh), W, XS, passes=DEFAULT)
+    assert in_loops(fused, W, XS) == [True]
+
+
+@either_typing
+def test_a_scatter_moves_where_memory_allows(mesh, check_vma):
+    add = lambda c, x, w: c + lax.psum_scatter(x, "d", tiled=True)
+    step = mapped(summing(add, lambda w, xs: xs[0, :2]), mesh, check_vma)
+    tight = matches_jit(step, W, XS, passes=DEFAULT)
+    assert "peak memory" in messages(tight, W, XS, kind="declined")
+    assert in_loops(matches_jit(step, W, XS, passes=FORCED), W, XS) == [False]
+    long = normal(100, 32)
+    assert in_loops(matches_jit(step, W, long, passes=DEFAULT), W, long) == [False]
+
+
+def test_float16_does_not_overflow_before_its_scale(mesh):
+    w, xs = jnp.zeros(8, jnp.float16), jnp.full((8, 32), 8000, jnp.float16)
+    step = mapped(summing(lambda c, x, w: c + psum(x) / 64), mesh)
+    assert in_loops(matches_jit(step, w, xs, passes=FORCED), w, xs) == [False]
+
+
+def test_narrow_terms_add_up_in_the_type_of_the_carry(mesh):
+    xs = jnp.ones((600, 32), jnp.bfloat16)
+    step = mapped(summing(lambda c, x, w: c + psum(x).astype(c.dtype)), mesh)
+    assert in_loops(matches_jit(step, W, xs, passes=DEFAULT), W, xs) == [False]
+
+
+@pytest.mark.parametrize("outside", ["pmap", "shard_map", "unchecked"])
+def test_axes_bound_outside(mesh, outside):
+    if outside == "pmap":
+        pmap = lambda f: jax.pmap(f, "d", in_axes=(None, 1))
+        wrap = lambda f: lambda w, xs: pmap(f)(w, xs.reshape(3, 4, 8))
+    else:
+        wrap = lambda f: mapped(f, mesh, outside == "shard_map")
+    fun = MOVES["scaled"]
+    inner = wrap(jaxfuse.fuse(fun, passes=DEFAULT, strict=True))
+    assert_same(inner(W, XS), jax.jit(wrap(fun))(W, XS))
+    assert in_loops(jax.jit(inner), W, XS) == [False]
+    assert in_loops(matches_jit(wrap(fun), W, XS, passes=DEFAULT), W, XS) == [False]
+
+
+def test_one_device_and_vmap_axes_are_left(mesh):
+    alone = jax.sharding.Mesh(mesh.devices[:1], ("d",))
+    fun, xs = MOVES["mean"], XS[:, :8]
+    assert not findings(
+        matches_jit(mapped(fun, alone), W, xs, passes=FORCED), W, xs, kind="applied"
+    )
+    batched = lambda f: jax.jit(jax.vmap(f, (None, 1), axis_name="d"))
+    inner, xs = batched(jaxfuse.fuse(fun, passes=FORCED, strict=True)), XS.reshape(3, 4, 8)
+    assert_same(inner(W, xs), batched(fun)(W, xs))
+    assert in_loops(inner, W, xs) == [True]
+
+
+@pytest.mark.parametrize("passes", [DEFAULT, [jaxfuse.SelectToCond("always"), *DEFAULT]])
+@pytest.mark.parametrize("accumulates", [True, False])
+def test_accumulation_across_calls_is_reported(mesh, accumulates, passes):
+    tx = optax.MultiSteps(optax.adam(0.1), 4) if accumulates else optax.sgd(0.1, momentum=0.9)
+
+    def step(state, xs):
+        return workloads.apply(tx, state, lax.pmean(xs.sum(0), "d"))
+
+    args = (W, tx.init(W)), XS
+    fused = matches_jit(mapped(step, mesh, check_vma=False), *args, passes=passes)
+    hints = [finding.hint or "" for finding in findings(fused, *args, kind="declined")]
+    assert any("make_train_step(accumulate=" in hint for hint in hints) == accumulates
+
+
+def test_no_collective_is_left_in_the_loop_on_gpus(h100s):
+    mesh = h100s(8)
+    gradient = lambda w, x: jax.grad(lambda w: jnp.tanh(w * x).sum())(w)
+    step = mapped(summing(lambda c, x, w: c + lax.pmean(gradient(w, x), "d")), mesh, False)
+    w = workloads.place(jax.ShapeDtypeStruct((8,), jnp.float32), mesh)
+    xs = workloads.place(jax.ShapeDtypeStruct((8, 64), jnp.float32), mesh, P(None, "d"))
+    figures = read_figures(jaxfuse.fuse(step, strict=True).lower(w, xs).compile())
+    assert (figures.collectives_in_loops, figures.collectives) == (0, {"all-reduce": 1})
