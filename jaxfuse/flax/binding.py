@@ -15,15 +15,23 @@ from jaxfuse.flax.packing import Layout, OnlyValues, Packed, flatten, is_packed,
 from jaxfuse.flax.watch import Watch
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Identity:
+    """Stands for all equal layouts, so that equal models share a compiled program."""
+
+    graphdef: nnx.GraphDef
+    settings: dict[Any, Any]
+
+
 class Binding:
     """The Variables of some NNX objects, valid for as long as only their values change."""
 
-    def __init__(self, objects: Sequence[Any], known: weakref.WeakSet[Layout]) -> None:
+    def __init__(self, objects: Sequence[Any], known: weakref.WeakSet[_Identity]) -> None:
         self.watch = Watch(objects)
         with nnx.split_context() as context:
             layouts, leaves = zip(*(flatten(context, each) for each in objects))
         self._layouts = [
-            _interned(dataclasses.replace(layout, settings=self.watch.settings), known)
+            dataclasses.replace(layout, identity=_identify(layout, self.watch.settings, known))
             for layout in layouts
         ]
         self._parts = [slice(*ends) for ends in pairwise(accumulate(map(len, leaves), initial=0))]
@@ -57,6 +65,9 @@ class Binding:
             for variable, value in zip(self._leaves, values):
                 variable.set_raw_value(value)
         else:
+            # An equal layout may be that of another model, and hold that model's static attributes.
+            for each, own in zip(updated, self._layouts):
+                each.layout = own if each.layout == own else each.layout
             return _rebuild(objects, updated, result)
         return result
 
@@ -65,7 +76,7 @@ class Bindings:
     """A binding for each group of objects that a step is called with, until one of them dies."""
 
     def __init__(self) -> None:
-        self._layouts: weakref.WeakSet[Layout] = weakref.WeakSet()
+        self._known: weakref.WeakSet[_Identity] = weakref.WeakSet()
         self._by_identity: dict[tuple[Any, ...], tuple[Binding, list[Any]]] = {}
 
     def bind(self, objects: Sequence[Any]) -> tuple[Binding, list[variables.Pickled]]:
@@ -76,7 +87,7 @@ class Bindings:
             if binding.is_current(states := binding.read()):
                 return binding, states
             self._by_identity.pop(key, None)
-        binding = Binding(objects, self._layouts)
+        binding = Binding(objects, self._known)
         modules = [each for each in objects if isinstance(each, nnx.Pytree)]
         # A binding that holds all of its objects, as in a cycle, would keep them alive for good.
         if (
@@ -89,13 +100,12 @@ class Bindings:
         return binding, binding.read()
 
 
-def _interned(layout: Layout, known: weakref.WeakSet[Layout]) -> Layout:
-    """The layout equal to this one that `jit` has seen, so that equal models share a program."""
+def _identify(layout: Layout, settings: Any, known: weakref.WeakSet[_Identity]) -> _Identity:
     for each in known:
-        if (each.settings, each.graphdef) == (layout.settings, layout.graphdef):
+        if (each.settings, each.graphdef) == (settings, layout.graphdef):
             return each
-    known.add(layout)
-    return layout
+    known.add(identity := _Identity(layout.graphdef, settings))
+    return identity
 
 
 def _rebuild(objects: Sequence[Any], updated: Sequence[Packed], result: Any) -> Any:

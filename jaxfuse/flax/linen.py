@@ -13,7 +13,7 @@ from flax.training.train_state import TrainState
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from jaxfuse import compat
-from jaxfuse.flax.placement import place
+from jaxfuse.flax.placement import as_shape, committed_sharding, place
 from jaxfuse.graph import walk
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -47,14 +47,10 @@ def _with_states(arguments: Arguments, states: list[TrainState]) -> Arguments:
     )
 
 
-def _committed(leaf: Any) -> Sharding | None:
-    return getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
-
-
 def _placed(jitted: Any, arguments: Arguments, stated_shardings: bool) -> list[TrainState]:
     """The states, with each uncommitted leaf where the step runs."""
     states = _states(arguments)
-    given = list(filter(None, map(_committed, jax.tree.leaves(arguments))))
+    given = list(filter(None, map(committed_sharding, jax.tree.leaves(arguments))))
     stated = [jax.tree.map(lambda _: None, state) for state in states]
     if stated_shardings or not given:
         call = compat.Call(jitted, *arguments)
@@ -65,7 +61,7 @@ def _placed(jitted: Any, arguments: Arguments, stated_shardings: bool) -> list[T
         return states
 
     def put(leaf: Any, sharding: Sharding | None) -> Any:
-        return leaf if _committed(leaf) else place(leaf, sharding or default)
+        return leaf if committed_sharding(leaf) else place(leaf, sharding or default)
 
     return [jax.tree.map(put, *pair) for pair in zip(states, stated)]
 
@@ -89,7 +85,7 @@ def _typed(state: TrainState, returned: list[TrainState]) -> TrainState:
     """A weak scalar that comes back strong, as the scale of a `DynamicScale` does, starts so."""
 
     def strengthen(leaf: Any, after: jax.ShapeDtypeStruct) -> Any:
-        before = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+        before = as_shape(leaf)
         if not before.weak_type or after.weak_type or before.dtype != after.dtype:
             return leaf
         if isinstance(leaf, jax.ShapeDtypeStruct):

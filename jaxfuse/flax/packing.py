@@ -12,13 +12,13 @@ from jax.tree_util import GetAttrKey
 from jaxfuse.flax.shardings import StatedShardings
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Layout:
-    """All of an NNX object but its arrays. It compares by identity, which costs `jit` nothing."""
+    """All of an NNX object but its arrays. `jit` compares only `identity`, which is cheap."""
 
-    graphdef: nnx.GraphDef
-    paths: tuple[tuple[Any, ...], ...]
-    settings: Any = None
+    graphdef: nnx.GraphDef = dataclasses.field(compare=False)
+    paths: tuple[tuple[Any, ...], ...] = dataclasses.field(compare=False)
+    identity: object = dataclasses.field(default_factory=object)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -98,16 +98,17 @@ def purify(fun: Callable[..., Any], stated: StatedShardings) -> Callable[..., tu
 
                 def pack(node: Any, sharding: Any) -> Packed:
                     stated.impose(node, sharding)
-                    graphdef, values = splitting.flatten(node, with_paths=False)
-                    return Packed(Layout(graphdef, (("value",),) * len(values)), values)
+                    graphdef, state = splitting.flatten(node)
+                    return Packed(Layout(graphdef, tuple(state.paths)), list(state.leaves))
 
                 objects = [pack(leaves[index], of_leaves[index]) for index in places]
                 of_results = stated.of_result(result, is_object)
                 results = [pack(r, s) if is_object(r) else r for r, s in zip(results, of_results)]
-        # An object that comes back under its own layout is what `fuse` recognises as state.
+        # An object that comes back as it went in is what `fuse` recognises as state. The others
+        # keep whole Variables for values, which carry their new metadata out.
         for each, layout in zip(objects, layouts):
             if each.layout.graphdef == layout.graphdef:
-                each.layout = layout
+                each.layout, each.values = layout, list(map(raw_value, each.values))
         only_values = [each.layout for each in objects] == layouts
         flag = OnlyValues(only_values and not any(map(is_packed, results)))
         return objects, result_tree.unflatten(results), flag

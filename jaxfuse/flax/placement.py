@@ -6,11 +6,24 @@ import jax
 from jax.sharding import NamedSharding, Sharding
 
 
+def committed_sharding(leaf: Any) -> Sharding | None:
+    if isinstance(leaf, jax.ShapeDtypeStruct) or (isinstance(leaf, jax.Array) and leaf.committed):
+        return leaf.sharding
+    return None
+
+
+def as_shape(leaf: Any) -> jax.ShapeDtypeStruct:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
+    aval, sharding = jax.typeof(leaf), committed_sharding(leaf)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
 def place(tree: Any, shardings: Any) -> Any:
     """`jax.device_put` that takes shapes too. `shardings` has one for each leaf."""
 
     def put(leaf: Any, sharding: Sharding) -> Any:
-        if getattr(leaf, "sharding", None) == sharding and getattr(leaf, "committed", True):
+        if committed_sharding(leaf) == sharding:
             return leaf
         if isinstance(leaf, jax.ShapeDtypeStruct):
             return leaf.update(sharding=sharding)

@@ -20,10 +20,10 @@ class StatedShardings:
         self._inputs, self._outputs = options.get("in_shardings"), options.get("out_shardings")
         self._static = set() if self._inputs is None else _static_positions(fun, options)
 
-    def jit_options(self) -> dict[str, Any]:
-        """The shardings of the function that `purify` makes."""
-        stated = {"in_shardings": self._inputs}
-        if self._outputs is not None:
+    def jit_options(self, *, purified: bool) -> dict[str, Any]:
+        """The shardings for `jit` of the step, or of what `purify` makes of it."""
+        stated = {"in_shardings": self._inputs, "out_shardings": self._outputs}
+        if purified and self._outputs is not None:
             stated["out_shardings"] = (None, self._outputs, None)
         return {
             name: jax.tree.map(lambda s: None if isinstance(s, nnx.StateSharding) else s, prefix)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, overload
 
 import jax
@@ -29,10 +29,10 @@ class TrainStep:
             )
         functools.update_wrapper(self, fun, updated=())
         options = {"donate": True} | options
-        self._plain = fuse(fun, **options)
         stated = StatedShardings(fun, options)
-        self._pure = fuse(purify(fun, stated), **(options | stated.jit_options()))
-        self._states_shardings = options.get("in_shardings") is not None
+        self._plain = fuse(fun, **(options | stated.jit_options(purified=False)))
+        self._pure = fuse(purify(fun, stated), **(options | stated.jit_options(purified=True)))
+        self._has_in_shardings = options.get("in_shardings") is not None
         self._bindings = Bindings()
         self._has_run = False
 
@@ -71,11 +71,10 @@ class TrainStep:
 
     def _settled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """The arguments of a call without NNX objects, as later calls will have them."""
-        if (
-            self._has_run and not any(map(is_fresh, (*args, *kwargs.values())))
-        ) or compat.is_nested():
+        may_be_fresh = not self._has_run or any(map(is_fresh, (*args, *kwargs.values())))
+        if not may_be_fresh or compat.is_nested():
             return args, kwargs
-        return settle(self._plain._jitted, (args, kwargs), stated_shardings=self._states_shardings)
+        return settle(self._plain._jitted, (args, kwargs), stated_shardings=self._has_in_shardings)
 
     def _run(
         self, pure: Callable[..., Any], leaves: list[Any], tree: Any, objects: dict[int, Any]
@@ -125,7 +124,7 @@ def _find_objects(
     return leaves, tree, {i: leaf for i, leaf in enumerate(leaves) if type(leaf) in kinds}
 
 
-def _substitute(leaves: list[Any], tree: Any, replacements: Any) -> Arguments:
+def _substitute(leaves: list[Any], tree: Any, replacements: Iterable[tuple[int, Any]]) -> Arguments:
     for index, replacement in replacements:
         leaves[index] = replacement
     return tree.unflatten(leaves)

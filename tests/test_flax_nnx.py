@@ -1,0 +1,255 @@
+import gc
+import sys
+import weakref
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+from helpers import assert_same, normal
+from jax.sharding import NamedSharding
+
+from jaxfuse.flax import train_step
+
+X = normal(8, 4)
+TX = optax.sgd(0.1, momentum=0.9)
+fused = train_step(strict=True)
+
+
+class Net(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.first = self.tied = nnx.Linear(4, 4, rngs=rngs)
+        self.norm, self.dropout = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.tied(self.dropout(self.norm(self.first(x))))
+
+
+def training():
+    model = Net()
+    metrics = nnx.MultiMetric(loss=nnx.metrics.Average())
+    return model, nnx.Optimizer(model, TX, wrt=nnx.Param), metrics
+
+
+def train(model, optimizer, metrics, x):
+    loss, grads = nnx.value_and_grad(lambda model: (model(x) ** 2).mean())(model)
+    optimizer.update(model, grads)
+    metrics.update(values=loss)
+    return loss
+
+
+def arrays(objects):
+    return jax.tree.leaves(nnx.state(objects))
+
+
+def test_trains_as_nnx_jit_does():
+    def run(step):
+        model, _, metrics = objects = training()
+        kernel, losses = model.first.kernel, []
+        for change in (model.train, model.train, model.eval, metrics.reset, model.train):
+            change()
+            losses.append(step(*objects, x=X))
+        assert model.first is model.tied and model.first.kernel is kernel
+        return losses, arrays(objects)
+
+    assert_same(run(fused(train)), run(nnx.jit(train)))
+
+
+class Scale(nnx.Module):
+    def __init__(self, value=2.0):
+        self.w = nnx.Param(jnp.float32(value), gain=1)
+
+
+class Doubled(Scale):
+    factor = 2
+
+
+class Bag(nnx.Module):
+    def __init__(self):
+        self.one, self.many = Scale(), nnx.List([Scale(3)])
+        self.plain = nnx.data({"parts": [Scale(4)]})
+        self.flag, self.sizes = 1, [1, {"n": 2}]
+
+    def parts(self):
+        return [self.one, *self.many, *self.plain["parts"]]
+
+
+def total(bag):
+    for part in bag.parts():
+        part.w[...] += 1
+    weighted = [part.w[...] * part.w.gain * getattr(part, "factor", 1) for part in bag.parts()]
+    return sum(weighted) * bag.flag * bag.sizes[0] * bag.sizes[1]["n"] + getattr(bag, "extra", 0)
+
+
+CHANGES = {
+    "value": lambda bag: bag.one.w.set_value(jnp.float32(9)),
+    "attribute": lambda bag: setattr(bag, "flag", 5),
+    "new attribute": lambda bag: setattr(bag, "extra", 5),
+    "bare array": lambda bag: setattr(bag, "extra", nnx.data(jnp.float32(5))),
+    "new variable": lambda bag: setattr(bag, "extra", nnx.Param(jnp.float32(5))),
+    "equal variable": lambda bag: setattr(bag.one, "w", bag.one.w.copy()),
+    "module": lambda bag: setattr(bag, "one", Scale(7)),
+    "sharing": lambda bag: setattr(bag, "one", bag.many[0]),
+    "append": lambda bag: bag.many.append(Scale(7)),
+    "pop": lambda bag: bag.many.pop(),
+    "plain list": lambda bag: bag.plain["parts"].append(Scale(7)),
+    "plain dict": lambda bag: bag.plain.update(parts=[]),
+    "metadata": lambda bag: bag.one.w.set_metadata(gain=3),
+    "all metadata": lambda bag: bag.one.w.set_metadata({"gain": 3}),
+}
+BETWEEN_CALLS = CHANGES | {
+    "static list": lambda bag: bag.sizes.__setitem__(0, 3),
+    "static dict": lambda bag: bag.sizes[1].update(n=3),
+    "class": lambda bag: object.__setattr__(bag.one, "__class__", Doubled),
+}
+fused_total = fused(total)
+
+
+@pytest.mark.parametrize("change", BETWEEN_CALLS.values(), ids=BETWEEN_CALLS)
+def test_sees_a_change_between_calls(change):
+    def run(step):
+        bag = Bag()
+        before = [step(bag), step(bag)]
+        change(bag)
+        return before, step(bag), step(bag), arrays(bag)
+
+    assert_same(run(fused_total), run(total))
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_keeps_a_change_inside_the_step(change):
+    def run(wrap, step):
+        bag = Bag()
+        step(bag)
+        wrap(lambda bag: [change(bag), None][1])(bag)
+        return step(bag), arrays(bag)
+
+    assert_same(run(fused, fused_total), run(lambda f: f, total))
+
+
+def test_objects_in_containers_and_results_keep_their_identity():
+    @fused
+    def step(parts, *, again):
+        parts["bag"].one.w[...] += 1
+        again.w[...] *= 2
+        return again, Scale(parts["x"])
+
+    bag = Bag()
+    for expected in (6, 14):
+        same, new = step({"bag": bag, "x": 5.0}, again=bag.one)
+        assert same is bag.one and same.w[...] == expected and new.w[...] == 5
+
+
+def test_returned_gradients_leave_the_model_whole():
+    model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    before = jax.tree.map(jnp.copy, arrays(model))
+    gradient = nnx.grad(lambda model: (model(X) ** 2).sum())
+    assert_same(fused(gradient)(model), nnx.jit(gradient)(model))
+    assert_same(arrays(model), before)
+
+
+@pytest.mark.parametrize("donate", [True, False])
+def test_donation(donate):
+    bag = Bag()
+    snapshot = nnx.clone(bag)
+    train_step(total, donate=donate, strict=True)(bag)
+    assert snapshot.one.w[...].is_deleted() == donate
+    assert bag.one.w[...] == 3
+
+
+def test_a_clone_that_is_passed_too_stays_whole():
+    student = Bag()
+    teacher = nnx.clone(student)
+    step = fused(lambda student, teacher: total(student) + teacher.one.w[...])
+    step(student, teacher), step(student, teacher)
+    assert (student.one.w[...], teacher.one.w[...]) == (4, 2)
+
+
+def test_failing_or_inspecting_changes_nothing():
+    bag, step = Bag(), fused(lambda bag, x: total(bag) + x @ x.T)
+    with pytest.raises(AttributeError):
+        step(bag, None)
+    assert step.eval_shape(bag, X).shape == (8, 8)
+    assert "donated bag" in str(step.explain(bag, X))
+    assert step.trace(bag, X).jaxpr.eqns
+    compiled = step.lower(bag, X).compile()
+    assert_same(arrays(bag), arrays(Bag()))
+    assert_same(compiled(bag, X), total(Bag()) + X @ X.T)
+    assert bag.one.w[...] == 3
+
+
+def test_under_another_transformation():
+    bag, expected = Bag(), Bag()
+    twice = nnx.jit(lambda bag: fused_total(bag) + fused_total(bag))
+    assert_same(twice(bag), total(expected) + total(expected))
+    assert_same(arrays(bag), arrays(expected))
+    assert nnx.grad(fused(lambda scale: scale.w[...] ** 2))(Scale(3))["w"][...] == 6
+
+
+@pytest.mark.parametrize("by_filter", [False, True])
+def test_shardings_and_static_arguments(mesh, by_filter):
+    rows, everywhere = NamedSharding(mesh, jax.P("d")), NamedSharding(mesh, jax.P())
+    stated = nnx.StateSharding({nnx.PathContains("kernel"): rows, ...: everywhere})
+
+    def step(rate, model, x):
+        model.kernel[...] *= float(rate)
+        return model(x)
+
+    shardings = {"in_shardings": (stated if by_filter else rows, rows), "out_shardings": everywhere}
+    model, expected = (nnx.Linear(4, 4, rngs=nnx.Rngs(0)) for _ in range(2))
+    sharded = train_step(step, static_argnames="rate", strict=True, **shardings)
+    for _ in range(2):
+        assert_same(result := sharded(2, model, X), step(2, expected, X))
+    assert result.is_fully_replicated
+    assert model.kernel[...].sharding.is_equivalent_to(rows, 2)
+    assert model.bias[...].is_fully_replicated == by_filter
+
+
+def test_equal_models_keep_their_own_static_lists():
+    first, second, step = Bag(), Bag(), fused(lambda bag, x: x * bag.sizes[0])
+    step(first, X), step(second, X)
+    first.sizes[0] = 5
+    assert_same(step(second, X[0]), X[0])
+
+
+def test_variables_that_hold_refs():
+    variable, step = nnx.Param(jnp.ones(2), ref=True), fused(lambda v: v.set_value(v[...] + 1))
+    step(variable), step(variable)
+    assert_same(variable[...], jnp.full(2, 3, jnp.float32))
+
+
+def test_equal_models_share_a_trace():
+    traces = []
+    step = fused(lambda bag: traces.append(None) or total(bag))
+    step(Bag()), gc.collect(), step(Bag())
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("cyclic", [False, True])
+def test_a_dropped_model_is_freed(cyclic):
+    bag = Bag()
+    if cyclic:
+        bag.one.parent = bag
+    fused_total(bag), fused_total(bag)
+    references = weakref.ref(bag), weakref.ref(bag.one), weakref.ref(bag.one.w[...])
+    del bag
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_repeated_call_does_not_walk_the_graph():
+    objects, step, calls = training(), fused(train), []
+    step(*objects, X), step(*objects, X)
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    try:
+        step(*objects, X)
+    finally:
+        sys.setprofile(None)
+    assert len(calls) <= 2 * len(arrays(objects)) + 100, calls
+
+
+def test_a_bound_method_is_refused():
+    with pytest.raises(ValueError, match="bound method"):
+        train_step(Bag().parts)
