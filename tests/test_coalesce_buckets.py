@@ -137,6 +137,17 @@ def test_gradients_taken_outside(mesh, check_vma):
     assert_same(gradient(jaxfuse.fuse(step, passes=PACKED, strict=True)), gradient(step))
 
 
+@either_typing
+def test_an_unused_result_adds_no_nan_to_a_gradient(mesh, check_vma):
+    def fun(a):
+        used, unused, constant = psum([a * a, jnp.sqrt(a - a), lax.stop_gradient(a)])
+        return used * lax.pmax(constant, "d"), unused
+
+    step = mapped(fun, mesh, check_vma)
+    gradient = lambda f: jax.jit(jax.grad(lambda a: f(a)[0].sum()))(normal(4, 2))
+    assert_same(gradient(jaxfuse.fuse(step, passes=PACKED, strict=True)), gradient(step))
+
+
 def test_pmap():
     fused = matches_jit(jax.pmap(psum, "d"), leaves(2, 3), passes=PACKED)
     assert sizes(fused, leaves(2, 3)) == [5]

@@ -125,9 +125,13 @@ def test_the_reductions_that_grad_inserts(mesh):
     def through_scan(w, xs):
         return jax.grad(lambda w: lax.scan(lambda _, x: (None, loss(w, x)), None, xs)[1].sum())(w)
 
-    for fun in (summing(lambda c, x, w: c + jax.grad(loss)(w, x)), through_scan):
+    def accumulating(loss):
+        return summing(lambda c, x, w: c + jax.grad(loss)(w, x))
+
+    biased = jax.checkpoint(lambda w, x: jnp.tanh(jnp.outer(x, x) + w).sum())
+    for fun in (accumulating(loss), accumulating(biased), through_scan):
         fused = matches_jit(mapped(fun, mesh), W, XS, passes=DEFAULT)
-        assert not any(in_loops(fused, W, XS))
+        assert in_loops(fused, W, XS) == [False]
 
 
 def test_the_rest_of_the_loop_is_kept(mesh):

@@ -13,6 +13,7 @@ from jaxfuse.context import Context
 from jaxfuse.graph import Edit, Graph, Scope, Timeline, descend, nbytes, walk
 from jaxfuse.passes.coalesce_collectives.across_calls import accumulated_across_calls
 from jaxfuse.passes.coalesce_collectives.buckets import plan_buckets
+from jaxfuse.passes.coalesce_collectives.checkpoints import leave_checkpoints
 from jaxfuse.passes.coalesce_collectives.hoisting import hoist
 from jaxfuse.passes.coalesce_collectives.loops import LOOPS, Loop
 from jaxfuse.passes.coalesce_collectives.packing import pack
@@ -55,7 +56,9 @@ class CoalesceCollectives:
                 eqn,
                 "jaxfuse.flax.make_train_step(accumulate=...) accumulates within one call",
             )
-        rewritten = descend(jaxpr, lambda body, scope: self._leave_loops(body, scope, context))
+        exposed = descend(jaxpr, leave_checkpoints)
+        hoisted = descend(exposed, lambda body, scope: self._leave_loops(body, scope, context))
+        rewritten = jaxpr if hoisted is exposed else hoisted
         if self.bucket_bytes is not None or self.wire_dtype is not None:
             rewritten = descend(rewritten, lambda body, _: self._pack(body, context))
         if rewritten is not jaxpr:
@@ -101,7 +104,7 @@ class CoalesceCollectives:
             context.declined(f"a reduction joins no bucket: {reason}", eqn)
         edit = Edit(graph)
         for bucket in buckets:
-            pack(edit, bucket)
+            pack(edit, bucket, differentiable=context.nested)
             first = graph.eqns[bucket.members[0]]
             if bucket.dtype != first.invars[0].aval.dtype:
                 context.applied(f"floats are sent as {bucket.dtype.name}", first)

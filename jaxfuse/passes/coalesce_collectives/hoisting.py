@@ -27,7 +27,7 @@ def hoist(edit: Edit, index: int, loop: Loop, sums: Sequence[Sum]) -> None:
         if body.jaxpr.outvars[position] is loop.carry[position]
     }
     starts = loop.split_operands(loop.eqn.invars)[2]
-    from_zero = {position for position in emptied if is_zero(edit.graph, starts[position])}
+    from_zero = {position for position in emptied if _is_zero(edit.graph, starts[position])}
 
     def hoisted(*operands: Any) -> list[Any]:
         tested, consts, init, xs = loop.split_operands(operands)
@@ -64,7 +64,7 @@ def hoist(edit: Edit, index: int, loop: Loop, sums: Sequence[Sum]) -> None:
     edit.replace([index], hoisted, loop.eqn.invars, loop.eqn.outvars)
 
 
-def is_zero(graph: Graph, atom: Atom) -> bool:
+def _is_zero(graph: Graph, atom: Atom) -> bool:
     while (index := graph.producer_of(atom)) is not None:
         if graph.eqns[index].primitive.name not in _KEEPS_ZEROS:
             return False

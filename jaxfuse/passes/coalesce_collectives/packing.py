@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
 from jaxfuse import compat
 from jaxfuse.graph import Edit, size
+from jaxfuse.graph.splicing import FlatFunction
 from jaxfuse.passes.coalesce_collectives.buckets import Bucket
 from jaxfuse.passes.coalesce_collectives.reductions import SCATTER
 
 
-def pack(edit: Edit, bucket: Bucket) -> None:
+def pack(edit: Edit, bucket: Bucket, differentiable: bool) -> None:
+    """`differentiable` says that a transformation around the step may take its derivative."""
     eqns = [edit.graph.eqns[index] for index in bucket.members]
     outputs = [eqn.outvars[0] for eqn in eqns]
 
@@ -28,8 +32,26 @@ def pack(edit: Edit, bucket: Bucket) -> None:
                 results = _all_reduce(eqns, sent)
             return [result.astype(var.aval.dtype) for result, var in zip(results, outputs)]
 
+    fun = _with_separate_derivatives(eqns, packed) if differentiable and len(eqns) > 1 else packed
     inputs = [eqn.invars[0] for eqn in eqns]
-    edit.replace(bucket.members, packed, inputs, outputs, at=bucket.ready + 0.5)
+    edit.replace(bucket.members, fun, inputs, outputs, at=bucket.ready + 0.5)
+
+
+def _with_separate_derivatives(eqns: Sequence[JaxprEqn], packed: FlatFunction) -> FlatFunction:
+    """A shared buffer would turn absent tangents and cotangents into zeros, and 0 * inf is NaN."""
+    wrapped = jax.custom_jvp(packed)
+
+    def tangent_of(eqn: JaxprEqn, operand: Any, tangent: Any, result: Any) -> Any:
+        if isinstance(tangent, SymbolicZero):
+            return SymbolicZero(jax.typeof(result).to_tangent_aval())
+        return jax.jvp(lambda value: compat.bind(eqn, [value])[0], [operand], [tangent])[1]
+
+    def jvp(operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, list[Any]]:
+        results = wrapped(*operands)
+        return results, list(map(tangent_of, eqns, operands, tangents, results))
+
+    wrapped.defjvp(jvp, symbolic_zeros=True)
+    return wrapped
 
 
 def _all_reduce(eqns: Sequence[JaxprEqn], operands: Sequence[Any]) -> list[Any]:

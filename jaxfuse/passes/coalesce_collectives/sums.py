@@ -11,13 +11,15 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
 from jaxfuse.compat import Atom
-from jaxfuse.graph import nbytes, primitives, size, variables
+from jaxfuse.graph import Graph, nbytes, primitives, size, variables
 from jaxfuse.passes.coalesce_collectives import reductions
 from jaxfuse.passes.coalesce_collectives.loops import Loop
 from jaxfuse.passes.coalesce_collectives.uniformity import Uniformity
 
 ADDITIONS = frozenset({"add", "add_any", "sub"})
-_UNARY = primitives.RESHAPES | {"broadcast_in_dim", "neg"}
+CASTS = frozenset({"convert_element_type", "copy", "pvary"})
+UNARY = primitives.RESHAPES | {"broadcast_in_dim", "neg", "reduce_sum", "rev", "slice"}
+_LINEAR = ADDITIONS | CASTS | UNARY | {"div", "mul"}
 _FLOATS = frozenset(map(jnp.dtype, ("bfloat16", "float16", "float32", "float64")))
 
 _USED_OTHERWISE = "its result is not only added into the carry"
@@ -67,6 +69,7 @@ def plan_sums(loop: Loop, uniformity: Uniformity) -> Plan:
         if not reductions.is_reduction(eqn):
             continue
         route, operand = routes.get(eqn.outvars[0], _USED_OTHERWISE), eqn.invars[0].aval
+        axes = frozenset(reductions.axes_of(eqn))
         if eqn.primitive.name not in reductions.SUMS:
             blockers.append(("it is not a sum", eqn))
         elif not compat.is_plain(eqn):
@@ -75,7 +78,7 @@ def plan_sums(loop: Loop, uniformity: Uniformity) -> Plan:
             blockers.append((route, eqn))
         elif not _only_grows(loop, route.carry, routes):
             blockers.append((_TOTAL_IS_READ, eqn))
-        elif not same_trips(frozenset(reductions.axes_of(eqn)), bool(compat.varying_axes(operand))):
+        elif not same_trips(axes, axes <= compat.varying_axes(operand)):
             blockers.append((_UNEVEN_TRIPS, eqn))
         else:
             layout = eqn.params.get("scatter_dimension"), eqn.params.get("tiled")
@@ -86,6 +89,12 @@ def plan_sums(loop: Loop, uniformity: Uniformity) -> Plan:
 def scale_of(loop: Loop, step: Step) -> Atom | None:
     eqn = loop.body.eqns[step.eqn]
     return eqn.invars[1 - step.operand] if eqn.primitive.name in ("mul", "div") else None
+
+
+def count_uses(graph: Graph) -> Counter[Atom]:
+    """How often each variable is read or returned. An equation may read one twice."""
+    atoms = [*graph.outvars, *(atom for eqn in graph.eqns for atom in eqn.invars)]
+    return Counter(atom for atom in atoms if isinstance(atom, Var))
 
 
 def wider(first: Any, second: Any) -> Any:
@@ -114,15 +123,14 @@ def _only_grows(loop: Loop, position: int, routes: dict[Var, Route | str]) -> bo
 def _routes(loop: Loop) -> dict[Var, Route | str]:
     """For each value that has a single use, its route into the carry or why it has none."""
     body, invariant = loop.body, _invariants(loop)
-    atoms = [*body.outvars, *(atom for eqn in body.eqns for atom in eqn.invars)]
-    uses = Counter(atom for atom in atoms if isinstance(atom, Var))
+    uses = count_uses(body)
     routes: dict[Var, Route | str] = {
         var: Route(position) if uses[var] == 1 else _TOTAL_IS_READ
         for position, var in enumerate(body.outvars[: loop.carried])
         if isinstance(var, Var)
     }
     for index, eqn in reversed(list(enumerate(body.eqns))):
-        if len(eqn.outvars) != 1 or eqn.outvars[0] not in routes:
+        if eqn.primitive.name not in _LINEAR or eqn.outvars[0] not in routes:
             continue
         for position, var in enumerate(eqn.invars):
             if isinstance(var, Var) and uses[var] == 1:
@@ -143,11 +151,11 @@ def _through(eqn: JaxprEqn, step: Step, onward: Route | str, invariant: set[Var]
     if before.dtype != after.dtype:
         rounds = name == "convert_element_type" and {before.dtype, after.dtype} <= _FLOATS
         return onward if rounds else _USED_OTHERWISE
-    if name in ("convert_element_type", "copy", "pvary"):
+    if name in CASTS:
         return onward
     if name in ADDITIONS and before.shape == after.shape:
         return stepped if name == "sub" and step.operand == 1 else onward
-    if name in _UNARY and len(eqn.invars) == 1:
+    if name in UNARY and len(eqn.invars) == 1:
         return stepped
     divides = name == "div" and step.operand == 0 and jnp.issubdtype(after.dtype, jnp.inexact)
     if name == "mul" or divides:

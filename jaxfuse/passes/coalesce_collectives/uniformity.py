@@ -13,6 +13,10 @@ from jaxfuse.passes.coalesce_collectives.reductions import SCATTER, axes_of, gro
 
 Axes = frozenset[Any]
 
+_INDEXING = frozenset({"broadcast_in_dim", "concatenate", "dynamic_slice", "iota", "slice"})
+# Given equal operands, these give each device the same result.
+_REPEATABLE = primitives.ELEMENTWISE | primitives.REDUCTIONS | primitives.RESHAPES | _INDEXING
+
 
 class Uniformity:
     """Which values of one jaxpr are the same on all devices along some axes."""
@@ -52,7 +56,7 @@ def _spread(jaxpr: ClosedJaxpr, inputs: Sequence[bool], axes: Axes) -> set[Var]:
     differing = {var for var, differs in zip(jaxpr.jaxpr.invars, inputs, strict=True) if differs}
     for eqn in jaxpr.eqns:
         if not _equalizes(eqn, axes) and (
-            _is_local(eqn) or not differing.isdisjoint(variables(eqn.invars))
+            eqn.primitive.name not in _REPEATABLE or not differing.isdisjoint(variables(eqn.invars))
         ):
             differing.update(eqn.outvars)
     return differing
@@ -61,16 +65,6 @@ def _spread(jaxpr: ClosedJaxpr, inputs: Sequence[bool], axes: Axes) -> set[Var]:
 def _equalizes(eqn: JaxprEqn, axes: Axes) -> bool:
     everywhere = is_reduction(eqn) and eqn.primitive.name != SCATTER and groups_of(eqn) is None
     return everywhere and axes <= set(axes_of(eqn))
-
-
-def _is_local(eqn: JaxprEqn) -> bool:
-    """Whether equal operands may give each device another result."""
-    name = eqn.primitive.name
-    known = name in primitives.ELEMENTWISE or name in primitives.REDUCTIONS
-    return not (known or name in primitives.RESHAPES or name in _INDEXING)
-
-
-_INDEXING = frozenset({"broadcast_in_dim", "concatenate", "dynamic_slice", "iota", "slice"})
 
 
 def _differing_inputs(jaxpr: ClosedJaxpr, scope: Scope, axes: Axes) -> list[bool]:

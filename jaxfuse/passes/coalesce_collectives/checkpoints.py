@@ -1,0 +1,60 @@
+"""Moving reductions out of the end of a `checkpoint`, where `grad` puts those of its weights."""
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+
+from jaxfuse import compat
+from jaxfuse.graph import Edit, Graph, Scope, bodies
+from jaxfuse.graph.inlining import copy_into
+from jaxfuse.passes.coalesce_collectives.loops import LOOPS
+from jaxfuse.passes.coalesce_collectives.reductions import SUMS, is_reduction
+from jaxfuse.passes.coalesce_collectives.sums import CASTS, UNARY, count_uses
+
+
+def leave_checkpoints(jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
+    """Only in a loop, whose carry the reductions may then reach."""
+    found = [index for index, eqn in enumerate(jaxpr.eqns) if eqn.primitive.name == "remat2"]
+    if not found or not scope.within(*LOOPS):
+        return jaxpr
+    edit = Edit(Graph(jaxpr))
+    for index in found:
+        body = Graph(bodies(jaxpr.eqns[index])[0])
+        if tails := _plan_tails(body):
+            _cut_off(edit, index, body, tails)
+    return edit.finish()
+
+
+def _plan_tails(body: Graph) -> dict[int, list[int]]:
+    """For each output that is a sum over devices, the equations from that reduction to it."""
+    uses, tails = count_uses(body), {}
+    for position, atom in enumerate(body.outvars):
+        tail: list[int] = []
+        while (index := body.producer_of(atom)) is not None and uses[atom] == 1:
+            eqn = body.eqns[index]
+            tail.append(index)
+            if eqn.primitive.name in SUMS and is_reduction(eqn) and isinstance(eqn.invars[0], Var):
+                tails[position] = tail[::-1]
+            if eqn.primitive.name not in CASTS | UNARY or len(eqn.invars) != 1:
+                break
+            [atom] = eqn.invars
+    return tails
+
+
+def _cut_off(edit: Edit, index: int, body: Graph, tails: dict[int, list[int]]) -> None:
+    eqn = edit.graph.eqns[index]
+    returned, results = list(body.outvars), list(eqn.outvars)
+    after: list[JaxprEqn] = []
+    for position, tail in tails.items():
+        eqns = [body.eqns[each] for each in tail]
+        [operand] = eqns[0].invars
+        assert isinstance(operand, Var)
+        rest = compat.detached(body.jaxpr, eqns, [operand], [returned[position]])
+        returned[position], results[position] = operand, Var(operand.aval)
+        edit.substitute(
+            {eqn.outvars[position]: copy_into(after, rest, [results[position]], eqn)[0]}
+        )
+    moved = {each for tail in tails.values() for each in tail}
+    kept = [inner for each, inner in enumerate(body.eqns) if each not in moved]
+    shorter = compat.closed_like(compat.rebuild(body.jaxpr, kept, returned), eqn.params["jaxpr"])
+    eqn = compat.with_bodies(eqn, eqn.params | {"jaxpr": shorter})
+    edit.remove([index])
+    edit.add([compat.with_variables(eqn, eqn.invars, results), *after], index)

@@ -1,0 +1,80 @@
+"""One of the two processes of `test_processes.py`. Prints what it found as one line of JSON."""
+
+import hashlib
+import json
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import P, lax
+from jaxlib import _jax
+
+import jaxfuse
+from jaxfuse.report.hlo import read_figures
+from jaxfuse.tolerance import first_difference
+from jaxfuse.tuning import tune
+
+
+def training(mesh):
+    tx, rng = optax.sgd(0.1, momentum=0.9), np.random.default_rng(0)
+    params = {name: rng.normal(size=(8, 8)).astype(np.float32) for name in ("a", "b", "c")}
+    batches = rng.normal(size=(4, 4, 8)).astype(np.float32)
+
+    def loss(params, x):
+        for w in params.values():
+            x = jnp.tanh(x @ w)
+        return lax.pmean((x**2).mean(), "d")
+
+    def step(state, batches):
+        params, opt_state = state
+        add = lambda total, x: (jax.tree.map(jnp.add, total, jax.grad(loss)(params, x)), None)
+        total, _ = lax.scan(add, jax.tree.map(jnp.zeros_like, params), batches)
+        updates, opt_state = tx.update(total, opt_state)
+        return optax.apply_updates(params, updates), opt_state
+
+    def place(array, spec=P()):
+        array, sharding = np.asarray(array), jax.NamedSharding(mesh, spec)
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    step = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(None, "d")), out_specs=P())
+    return step, jax.tree.map(place, (params, tx.init(params))), place(batches, P(None, "d"))
+
+
+def train(step, state, batches):
+    for _ in range(3):
+        state = jax.block_until_ready(step(state, batches))
+    return state
+
+
+def main(port, process):
+    address = f"127.0.0.1:{port}"
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    # Left to itself, Gloo listens on whatever address the host name has.
+    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    jax.distributed.initialize(
+        address, 2, process, coordinator_bind_address=address, initialization_timeout=60
+    )
+    step, state, batches = training(jax.sharding.Mesh(np.array(jax.devices()), ("d",)))
+    expected = train(jax.jit(step), state, batches)
+    runs = []
+    for passes in (None, [jaxfuse.CoalesceCollectives(bucket_bytes=512)]):
+        fused = jaxfuse.fuse(step, passes=passes, strict=True)
+        lowered = fused.lower(state, batches)
+        runs.append(
+            {
+                "difference": first_difference(train(fused, state, batches), expected),
+                "in_loops": read_figures(lowered.compile()).collectives_in_loops,
+                "text": hashlib.sha256(lowered.as_text().encode()).hexdigest(),
+            }
+        )
+    tuned = tune(step, state, batches, passes=[jaxfuse.CoalesceCollectives()])
+    errors = [row.error for row in tuned.rows if row.error]
+    print(json.dumps({"runs": runs, "tuned": repr(tuned.passes), "errors": errors}), flush=True)
+    jax.distributed.shutdown()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

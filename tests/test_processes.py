@@ -1,0 +1,54 @@
+"""Two real processes, joined by `jax.distributed` and Gloo on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import jaxfuse
+
+
+@pytest.fixture(scope="module")
+def results():
+    """What each process found. Their hash seeds differ."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def work(process):
+        # A proxy would take the connection to the coordinator off this machine.
+        env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+        env |= {
+            "JAX_PLATFORMS": "cpu",
+            "JAX_NUM_CPU_DEVICES": "1",
+            "PYTHONHASHSEED": str(process + 1),
+            "PYTHONPATH": str(Path(jaxfuse.__file__).parents[1]),
+        }
+        worker = Path(__file__).with_name("process_worker.py")
+        command = [sys.executable, worker, str(port), str(process)]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=180)
+        assert done.returncode == 0, done.stderr
+        return json.loads(next(line for line in done.stdout.splitlines() if line.startswith("{")))
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(work, range(2)))
+
+
+def test_training_matches_jit_with_no_collective_in_the_loop(results):
+    for result in results:
+        assert [(run["difference"], run["in_loops"]) for run in result["runs"]] == [(None, 0)] * 2
+
+
+def test_the_lowered_text_is_the_same_under_different_hash_seeds(results):
+    first, second = ([run["text"] for run in result["runs"]] for result in results)
+    assert first == second
+
+
+def test_tune_gives_both_the_same_passes(results):
+    assert results[0]["tuned"] == results[1]["tuned"]
+    assert not results[0]["errors"]
