@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax.sharding import Sharding
 from jaxfuse import compat
 from jaxfuse.context import Finding
 from jaxfuse.graph import Graph
-from jaxfuse.state import buffer_type, find_state
+from jaxfuse.state import Match, buffer_type, find_state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +27,20 @@ class Donation:
     findings: tuple[Finding, ...] = ()
 
 
-def plan_donation(call: compat.Call, donate: bool | str) -> Donation:
+# Given a call and the subtrees of its inputs that look like state, those that are.
+StateFilter = Callable[[compat.Call, list[Match]], list[Match]]
+
+
+def plan_donation(
+    call: compat.Call, donate: bool | str, state_filter: StateFilter | None = None
+) -> Donation:
     """What `donate` adds to the user's own `donate_argnums`."""
     jaxpr, by_user = call.program.jaxpr, call.program.donated
     findings = []
     aliases: dict[int, int] = {}
     if donate:
         matches, unclear = find_state(jaxpr, call.in_tree, call.out_tree)
-        for inputs, outputs in matches:
+        for inputs, outputs in state_filter(call, matches) if state_filter else matches:
             aliases.update((i, o) for i, o in zip(inputs, outputs) if _can_alias(call, i, o))
             findings.append(Finding("applied", f"donated {_path(call, inputs)}"))
         if donate == "all":

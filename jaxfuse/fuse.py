@@ -12,7 +12,7 @@ import jax
 from jaxfuse import compat
 from jaxfuse.arguments import check_choice
 from jaxfuse.context import Context, Pass
-from jaxfuse.donation import Donation, plan_donation, without_shared_buffers
+from jaxfuse.donation import Donation, StateFilter, plan_donation, without_shared_buffers
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.memory_limit import Ladder, device_memory, fit, parse_limit
 from jaxfuse.offline import offline_memory
@@ -38,6 +38,7 @@ class Fused:
         self._fun, self._options = fun, dict(options)
         self._passes, self._donate = options.pop("passes"), options.pop("donate")
         self._memory_limit, self._strict = options.pop("memory_limit"), options.pop("strict")
+        self._state_filter: StateFilter | None = None  # For a library that knows its own state.
         self._jitted = jax.jit(fun, **options)
         self._dispatch = compat.dispatcher(self._jitted, self._run)
         # For each traced jaxpr, what was prepared for each placement of its arguments.
@@ -111,7 +112,8 @@ class Fused:
         donation = Donation((False,) * len(call.leaves), {})
         if not context.nested:
             # To find a NaN, jit runs the function again, so it donates nothing then.
-            donation = plan_donation(call, not jax.config.jax_debug_nans and self._donate)
+            donate = not jax.config.jax_debug_nans and self._donate
+            donation = plan_donation(call, donate, self._state_filter)
         context = dataclasses.replace(context, donated=donation.donated, aliases=donation.aliases)
         start = Rewritten(call.program.jaxpr)
         if donation.findings:

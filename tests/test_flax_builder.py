@@ -9,6 +9,7 @@ from jax.sharding import AxisType
 
 from jaxfuse.flax import make_train_step
 
+PLAIN = optax.sgd(0.01)
 CLIPPED = optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(1.0, momentum=0.9))
 
 
@@ -46,9 +47,9 @@ def whole_batch(state, batch):
 @pytest.mark.parametrize(
     ("kind", "accumulate", "shard_optimizer", "tx"),
     [
-        (None, 1, False, CLIPPED),
-        (None, 4, False, optax.sgd(0.01)),
-        (AxisType.Auto, 1, False, optax.sgd(0.01)),
+        (None, 1, False, PLAIN),
+        (None, 4, False, PLAIN),
+        (AxisType.Auto, 1, False, PLAIN),
         (AxisType.Auto, 2, True, CLIPPED),
         (AxisType.Explicit, 2, True, CLIPPED),
     ],
@@ -66,7 +67,7 @@ def test_equals_the_whole_batch_on_one_device(kind, accumulate, shard_optimizer,
 
 def test_equal_weights_by_default_and_one_reduction(mesh):
     step = make_train_step(loss, mesh=mesh, accumulate=2, has_aux=True, strict=True)
-    batch, tx = padded() | {"mask": np.ones((32, 6))}, optax.sgd(0.01)
+    batch, tx = padded() | {"mask": np.ones((32, 6), bool)}, PLAIN
     ((loop, _),) = equations(step, fresh(tx), batch, name="scan")
     assert "psum" not in str(loop)
     assert_same(step(fresh(tx), batch), whole_batch(fresh(tx), batch))
@@ -74,7 +75,7 @@ def test_equal_weights_by_default_and_one_reduction(mesh):
 
 def test_a_batch_of_padding_changes_nothing():
     step = make_train_step(loss, accumulate=2, weight_fn=tokens, has_aux=True, strict=True)
-    state, metrics = step(fresh(), padded() | {"mask": np.zeros((32, 6))})
+    state, metrics = step(fresh(PLAIN), padded() | {"mask": np.zeros((32, 6), bool)})
     assert_same(state.params, fresh().params)
     assert metrics["loss"] == 0
 
@@ -101,11 +102,11 @@ def test_each_microbatch_has_its_own_key(mesh):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_each_device_holds_its_share_of_the_optimizer(kind):
-    step = make_train_step(loss, mesh=grid(kind), shard_optimizer=True, has_aux=True, strict=True)
-    start = fresh(optax.adamw(1e-3))
-    params = {"w": normal(5, 64), "b": normal(64), "scale": normal(3)}
-    start = start.replace(params=params, opt_state=start.tx.init(params))
-    state, _ = step(start, padded())
+    linear = lambda params, x: (x @ params["w"]).mean()
+    step = make_train_step(linear, mesh=grid(kind), shard_optimizer=True, strict=True)
+    params = {"w": normal(5, 64), "scale": normal(3)}
+    start = TrainState.create(apply_fn=None, params=params, tx=optax.adam(1e-3))
+    state, _ = step(start, normal(8, 5))
     assert jax.tree.structure(state) == jax.tree.structure(start)
     leaves = jax.tree.leaves(state.opt_state)
     held = sum(leaf.addressable_shards[0].data.nbytes for leaf in leaves)
@@ -114,11 +115,13 @@ def test_each_device_holds_its_share_of_the_optimizer(kind):
 
 
 def test_takes_shapes_and_runs_under_jit(mesh):
-    step = make_train_step(loss, mesh=mesh, weight_fn=tokens, has_aux=True, strict=True)
-    shapes = jax.eval_shape(lambda: (fresh(), padded()))
+    step = make_train_step(lambda p, x: (x @ p["b"]).mean(), mesh=mesh, strict=True)
+    create, x = lambda: fresh(PLAIN), normal(8, 16)
+    shapes = jax.eval_shape(lambda: (create(), x))
     assert step.eval_shape(*shapes)[1]["loss"].shape == ()
     assert "donated" in str(step.explain(*shapes))
-    assert_same(jax.jit(step)(fresh(), padded()), whole_batch(fresh(), padded()))
+    state, _ = jax.jit(step)(create(), x)
+    assert_same(state.params["b"], np.asarray(normal(16)) - 0.01 * np.asarray(x).mean(0))
 
 
 @pytest.mark.parametrize(

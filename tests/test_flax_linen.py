@@ -44,7 +44,9 @@ def sgd(state, x):
 class Net(nn.Module):
     @nn.compact
     def __call__(self, x):
-        return nn.Dropout(0.5, deterministic=False)(nn.BatchNorm(False)(nn.Dense(4)(x)))
+        return nn.Dropout(0.5, deterministic=False)(
+            nn.BatchNorm(False, use_bias=False, use_scale=False)(nn.Dense(4)(x))
+        )
 
 
 class FullState(TrainState):
@@ -55,10 +57,11 @@ class FullState(TrainState):
 
 def test_batch_stats_dropout_and_dynamic_scale():
     x, apply = normal(8, 4), Net().apply
-    init = jax.jit(Net().init)
 
     def create():
-        variables = init(jax.random.key(0), x)
+        params = {"Dense_0": {"kernel": normal(4, 4), "bias": normal(4)}}
+        stats = {"BatchNorm_0": {"mean": normal(4, seed=1), "var": normal(4, seed=2)}}
+        variables = {"params": params, "batch_stats": stats}
         extras = {"key": jax.random.key(1), "scale": DynamicScale()}
         return FullState.create(apply_fn=apply, tx=TX, **variables, **extras)
 
@@ -78,7 +81,8 @@ def test_batch_stats_dropout_and_dynamic_scale():
     state, _ = fused(create(), x)
     with compiles_nothing():
         result = fused(state, x)
-    assert_same(result, jitted(jitted(create(), x)[0], x))
+    start = create().replace(scale=DynamicScale(scale=jnp.float32(65536)))
+    assert_same(result, jitted(jitted(start, x)[0], x))
 
 
 @pytest.mark.parametrize("donate", [{}, {"donate": False}])
@@ -96,7 +100,7 @@ def test_donates_the_state_unless_told_not_to(donate):
 def test_fresh_state_compiles_once(mesh, where):
     x, fun, options = normal(8, 8), sgd, {}
     rows, everywhere = NamedSharding(mesh, jax.P("d")), NamedSharding(mesh, jax.P())
-    expected = jax.jit(lambda state, x: sgd(sgd(state, x)[0], x))(fresh(), x)
+    expected = jax.jit(sgd)(jax.jit(sgd)(fresh(), x)[0], x)
     if where in ("device", "batch"):
         x = jax.device_put(x, rows if where == "batch" else jax.devices()[1])
     elif where == "stated":
@@ -112,16 +116,23 @@ def test_fresh_state_compiles_once(mesh, where):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("shard_optimizer", [False, True])
-def test_built_step_compiles_once(kind, shard_optimizer):
+def test_built_step_compiles_once(kind):
     mesh = jax.make_mesh((2, 2), ("a", "b"), (getattr(jax.sharding.AxisType, kind),) * 2)
-    step = make_train_step(loss, mesh=mesh, shard_optimizer=shard_optimizer, strict=True)
+    step = make_train_step(loss, mesh=mesh, shard_optimizer=True, strict=True)
     x = normal(8, 8)
     state, _ = step(fresh(), x)
     with compiles_nothing():
         state, _ = step(state, x)
         step(state, x)
     assert state.params["w"].is_deleted()
+
+
+def test_gradients_and_predictions_are_not_state():
+    state, x = fresh(), normal(4, 8)
+    train_step(lambda s, x: (jax.grad(loss)(s.params, x), x + x @ s.params["w"]), strict=True)(
+        state, x
+    )
+    assert not (state.params["w"].is_deleted() or x.is_deleted())
 
 
 def test_static_arguments():

@@ -17,10 +17,14 @@ TX = optax.sgd(0.1, momentum=0.9)
 fused = train_step(strict=True)
 
 
+def linear():
+    return nnx.Linear(4, 4, kernel_init=lambda _, shape, dtype: normal(*shape), rngs=nnx.Rngs(0))
+
+
 class Net(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)
-        self.first = self.tied = nnx.Linear(4, 4, rngs=rngs)
+        self.first = self.tied = linear()
         self.norm, self.dropout = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
 
     def __call__(self, x):
@@ -143,7 +147,7 @@ def test_objects_in_containers_and_results_keep_their_identity():
 
 
 def test_returned_gradients_leave_the_model_whole():
-    model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    model = linear()
     before = jax.tree.map(jnp.copy, arrays(model))
     gradient = nnx.grad(lambda model: (model(X) ** 2).sum())
     assert_same(fused(gradient)(model), nnx.jit(gradient)(model))
@@ -198,7 +202,7 @@ def test_shardings_and_static_arguments(mesh, by_filter):
         return model(x)
 
     shardings = {"in_shardings": (stated if by_filter else rows, rows), "out_shardings": everywhere}
-    model, expected = (nnx.Linear(4, 4, rngs=nnx.Rngs(0)) for _ in range(2))
+    model, expected = linear(), linear()
     sharded = train_step(step, static_argnames="rate", strict=True, **shardings)
     for _ in range(2):
         assert_same(result := sharded(2, model, X), step(2, expected, X))
@@ -240,14 +244,15 @@ def test_a_dropped_model_is_freed(cyclic):
 
 
 def test_a_repeated_call_does_not_walk_the_graph():
-    objects, step, calls = training(), fused(train), []
-    step(*objects, X), step(*objects, X)
+    bag, calls = Bag(), []
+    bag.many.extend(Scale() for _ in range(20))
+    fused_total(bag), fused_total(bag)
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
     try:
-        step(*objects, X)
+        fused_total(bag)
     finally:
         sys.setprofile(None)
-    assert len(calls) <= 2 * len(arrays(objects)) + 100, calls
+    assert len(calls) <= 2 * len(arrays(bag)) + 60, calls
 
 
 def test_a_bound_method_is_refused():

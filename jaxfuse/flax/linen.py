@@ -55,8 +55,8 @@ def _placed(jitted: Any, arguments: Arguments, stated_shardings: bool) -> list[T
     if stated_shardings or not given:
         call = compat.Call(jitted, *arguments)
         given += filter(None, (*call.in_shardings, *call.out_shardings, *_meshes_used(call)))
-        of_arguments = call.in_shardings[len(call.leaves) - call.in_tree.num_leaves :]
-        stated = _states(call.in_tree.unflatten(of_arguments))
+        tree: Any = call.in_tree
+        stated = _states(tree.unflatten(call.in_shardings[len(call.leaves) - tree.num_leaves :]))
     if (default := _replicated(given)) is None:
         return states
 
@@ -94,6 +94,7 @@ def _typed(state: TrainState, returned: list[TrainState]) -> TrainState:
             leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), after.dtype
         )
 
-    alike = (each for each in returned if jax.tree.structure(each) == jax.tree.structure(state))
+    structure: Any = jax.tree.structure(state)
+    alike = (each for each in returned if structure == jax.tree.structure(each))
     successor = next(alike, None)
     return state if successor is None else jax.tree.map(strengthen, state, successor)

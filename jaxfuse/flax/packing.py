@@ -82,6 +82,8 @@ def purify(fun: Callable[..., Any], stated: StatedShardings) -> Callable[..., tu
 
     @functools.wraps(fun, updated=())
     def pure(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        tree: Any
+        result_tree: Any
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=is_packed)
         places = [index for index, leaf in enumerate(leaves) if is_packed(leaf)]
         layouts = [leaves[index].layout for index in places]

@@ -59,6 +59,7 @@ class StatedShardings:
 
 
 def _broadcast(prefix: Any, tree: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
+    structure: Any
     shardings, structure = jax.tree.flatten(prefix, is_leaf=lambda node: node is None)
     return [
         sharding

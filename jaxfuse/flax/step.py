@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxfuse import compat
 from jaxfuse.flax.binding import Bindings
+from jaxfuse.flax.donation import flax_state
 from jaxfuse.flax.linen import Arguments, is_fresh, settle
 from jaxfuse.flax.packing import is_object, purify
 from jaxfuse.flax.shardings import StatedShardings
@@ -32,6 +33,7 @@ class TrainStep:
         stated = StatedShardings(fun, options)
         self._plain = fuse(fun, **(options | stated.jit_options(purified=False)))
         self._pure = fuse(purify(fun, stated), **(options | stated.jit_options(purified=True)))
+        self._plain._state_filter = self._pure._state_filter = flax_state
         self._has_in_shardings = options.get("in_shardings") is not None
         self._bindings = Bindings()
         self._has_run = False
