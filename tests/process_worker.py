@@ -8,7 +8,6 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import P, lax
 from jaxlib import _jax
 
@@ -19,7 +18,7 @@ from jaxfuse.tuning import tune
 
 
 def training(mesh):
-    tx, rng = optax.sgd(0.1, momentum=0.9), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     params = {name: rng.normal(size=(8, 8)).astype(np.float32) for name in ("a", "b", "c")}
     batches = rng.normal(size=(4, 4, 8)).astype(np.float32)
 
@@ -28,19 +27,17 @@ def training(mesh):
             x = jnp.tanh(x @ w)
         return lax.pmean((x**2).mean(), "d")
 
-    def step(state, batches):
-        params, opt_state = state
+    def step(params, batches):
         add = lambda total, x: (jax.tree.map(jnp.add, total, jax.grad(loss)(params, x)), None)
         total, _ = lax.scan(add, jax.tree.map(jnp.zeros_like, params), batches)
-        updates, opt_state = tx.update(total, opt_state)
-        return optax.apply_updates(params, updates), opt_state
+        return jax.tree.map(lambda w, g: w - 0.1 * g, params, total)
 
     def place(array, spec=P()):
         array, sharding = np.asarray(array), jax.NamedSharding(mesh, spec)
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
     step = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(None, "d")), out_specs=P())
-    return step, jax.tree.map(place, (params, tx.init(params))), place(batches, P(None, "d"))
+    return step, jax.tree.map(place, params), place(batches, P(None, "d"))
 
 
 def train(step, state, batches):
@@ -70,7 +67,7 @@ def main(port, process):
                 "text": hashlib.sha256(lowered.as_text().encode()).hexdigest(),
             }
         )
-    tuned = tune(step, state, batches, passes=[jaxfuse.CoalesceCollectives()])
+    tuned = tune(step, {"a": state["a"]}, batches, passes=[jaxfuse.CoalesceCollectives()])
     errors = [row.error for row in tuned.rows if row.error]
     print(json.dumps({"runs": runs, "tuned": repr(tuned.passes), "errors": errors}), flush=True)
     jax.distributed.shutdown()

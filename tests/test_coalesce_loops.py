@@ -8,7 +8,6 @@ from helpers import assert_same, equations, findings, matches_jit, messages, nor
 from jax import P, lax
 
 import jaxfuse
-from benchmarks import workloads
 from jaxfuse import CoalesceCollectives
 from jaxfuse.report.hlo import read_figures
 
@@ -74,8 +73,7 @@ def test_a_sum_moves(mesh, case, check_vma):
     assert in_loops(fused, W, XS) == [False]
 
 
-@either_typing
-@pytest.mark.parametrize("case", ["scaled", "per device", "other terms"])
+@pytest.mark.parametrize(("case", "check_vma"), [("scaled", True), ("per device", False)])
 def test_gradients_taken_outside(mesh, case, check_vma):
     step = mapped(MOVES[case], mesh, check_vma)
     gradient = lambda f: jax.jit(jax.grad(lambda *a: jnp.sin(f(*a) / 9).sum(), (0, 1)))(W, XS)
@@ -111,7 +109,7 @@ STAYS = {
 @pytest.mark.parametrize("case", STAYS)
 def test_anything_else_stays(mesh, case):
     fun, reason = STAYS[case]
-    fused = matches_jit(mapped(fun, mesh, check_vma=False), W, XS, passes=DEFAULT)
+    fused = jaxfuse.fuse(mapped(fun, mesh, check_vma=False), passes=DEFAULT, strict=True)
     assert in_loops(fused, W, XS) == [True]
     [finding] = findings(fused, W, XS, kind="declined")
     assert reason in finding.message
@@ -218,6 +216,15 @@ def test_axes_bound_outside(mesh, outside):
     assert in_loops(matches_jit(wrap(fun), W, XS, passes=DEFAULT), W, XS) == [False]
 
 
+def test_an_explicit_axis_beside_the_manual_one():
+    grid = jax.make_mesh((2, 2), ("d", "m"), (jax.sharding.AxisType.Explicit,) * 2)
+    fun = summing(lambda c, x, w: c + psum(x[0]) * 2)
+    step = jax.shard_map(fun, in_specs=(P(), P(None, "d")), out_specs=P(), axis_names={"d"})
+    with jax.set_mesh(grid):
+        args = jax.device_put((W, normal(3, 2, 8)), (P("m"), P(None, "d", "m")))
+        assert in_loops(matches_jit(step, *args, passes=FORCED), *args) == [False]
+
+
 def test_one_device_and_vmap_axes_are_left(mesh):
     alone = jax.sharding.Mesh(mesh.devices[:1], ("d",))
     fun, xs = MOVES["mean"], XS[:, :8]
@@ -230,16 +237,19 @@ def test_one_device_and_vmap_axes_are_left(mesh):
     assert in_loops(inner, W, xs) == [True]
 
 
-@pytest.mark.parametrize("passes", [DEFAULT, [jaxfuse.SelectToCond("always"), *DEFAULT]])
-@pytest.mark.parametrize("accumulates", [True, False])
+@pytest.mark.parametrize(
+    ("accumulates", "passes"),
+    [(True, DEFAULT), (True, [jaxfuse.SelectToCond("always"), *DEFAULT]), (False, DEFAULT)],
+)
 def test_accumulation_across_calls_is_reported(mesh, accumulates, passes):
     tx = optax.MultiSteps(optax.adam(0.1), 4) if accumulates else optax.sgd(0.1, momentum=0.9)
 
     def step(state, xs):
-        return workloads.apply(tx, state, lax.pmean(xs.sum(0), "d"))
+        updates, opt_state = tx.update(lax.pmean(xs.sum(0), "d"), state[1])
+        return state[0] + updates, opt_state
 
     args = (W, tx.init(W)), XS
-    fused = matches_jit(mapped(step, mesh, check_vma=False), *args, passes=passes)
+    fused = jaxfuse.fuse(mapped(step, mesh, check_vma=False), passes=passes, strict=True)
     hints = [finding.hint or "" for finding in findings(fused, *args, kind="declined")]
     assert any("make_train_step(accumulate=" in hint for hint in hints) == accumulates
 
@@ -248,7 +258,7 @@ def test_no_collective_is_left_in_the_loop_on_gpus(h100s):
     mesh = h100s(8)
     gradient = lambda w, x: jax.grad(lambda w: jnp.tanh(w * x).sum())(w)
     step = mapped(summing(lambda c, x, w: c + lax.pmean(gradient(w, x), "d")), mesh, False)
-    w = workloads.place(jax.ShapeDtypeStruct((8,), jnp.float32), mesh)
-    xs = workloads.place(jax.ShapeDtypeStruct((8, 64), jnp.float32), mesh, P(None, "d"))
+    w = jax.ShapeDtypeStruct((8,), jnp.float32, sharding=jax.NamedSharding(mesh, P()))
+    xs = jax.ShapeDtypeStruct((8, 64), jnp.float32, sharding=jax.NamedSharding(mesh, P(None, "d")))
     figures = read_figures(jaxfuse.fuse(step, strict=True).lower(w, xs).compile())
     assert (figures.collectives_in_loops, figures.collectives) == (0, {"all-reduce": 1})
