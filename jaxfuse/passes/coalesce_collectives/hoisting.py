@@ -53,7 +53,7 @@ def hoist(edit: Edit, index: int, loop: Loop, sums: Sequence[Sum]) -> None:
         (carry, totals), ys = loop.run(step, goes_on, (kept(init), zeros), xs)
         ran = None if loop.test is None else loop.goes_on(tested, init)
         read_scale = _scales(loop, sums, consts, ran)
-        final = [None if position in from_zero else x for position, x in enumerate(whole(carry))]
+        final: list[Any] = [None if at in from_zero else x for at, x in enumerate(whole(carry))]
         for each, total in zip(sums, totals):
             term, start = _reduced(loop, each, total, read_scale), final[each.route.carry]
             final[each.route.carry] = term if start is None else _apply(lax.add, start, term)
