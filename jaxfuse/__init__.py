@@ -1,5 +1,8 @@
 """`jax.jit` for training steps, plus the whole-step rewrites that XLA leaves undone."""
 
+import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from jaxfuse.conditional import conditional_block
 from jaxfuse.context import Context, Pass
 from jaxfuse.errors import JaxfuseError, JaxfuseWarning, MemoryLimitError
@@ -7,6 +10,7 @@ from jaxfuse.fuse import fuse
 from jaxfuse.offline import offline_devices
 from jaxfuse.passes import (
     ChainUpdates,
+    CoalesceCollectives,
     FuseElementwise,
     ReleaseBuffers,
     SafeWhere,
@@ -15,9 +19,14 @@ from jaxfuse.passes import (
     default_passes,
 )
 from jaxfuse.report import Report
+from jaxfuse.tuning import tune
+
+if _TYPE_CHECKING:
+    from jaxfuse import flax as flax
 
 __all__ = [
     "ChainUpdates",
+    "CoalesceCollectives",
     "Context",
     "FuseElementwise",
     "JaxfuseError",
@@ -33,4 +42,11 @@ __all__ = [
     "default_passes",
     "fuse",
     "offline_devices",
+    "tune",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "flax":  # Loaded on first use, since it imports Flax.
+        return _importlib.import_module("jaxfuse.flax")
+    raise AttributeError(f"module 'jaxfuse' has no attribute {name!r}")

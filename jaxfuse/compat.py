@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax._src import config, core, dispatch, effects, pjit, source_info_util, stages, tree_util
@@ -26,7 +26,7 @@ from jax.sharding import Sharding
 
 JAX_VERSION: tuple[int, ...] = jax.__version_info__
 
-Atom = Var | Literal
+Atom: TypeAlias = Var | Literal
 ShapedArray = core.ShapedArray
 DropVar = core.DropVar
 eval_jaxpr = core.eval_jaxpr
@@ -370,7 +370,9 @@ class Call:
     def devices(self) -> tuple[Any, ...] | None:
         """Where the call will run, or `None` if only an abstract mesh is known."""
         inner = [s for s, _ in dispatch.get_intermediate_shardings(self.program.jaxpr.jaxpr)]
-        shardings = [s for s in (*self.in_shardings, *self.out_shardings, *inner) if _placed(s)]
+        shardings: list[Any] = [
+            s for s in (*self.in_shardings, *self.out_shardings, *inner) if _placed(s)
+        ]
         if not (mesh := self._traced.params["ctx_mesh"]).empty:
             shardings.append(jax.NamedSharding(mesh, jax.P()))
         for sharding in shardings:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, overload
 
 import jax
+from jax.sharding import Sharding
 
 from jaxfuse import compat
 from jaxfuse.arguments import check_choice
@@ -42,7 +43,7 @@ class Fused:
         self._jitted = jax.jit(fun, **options)
         self._dispatch = compat.dispatcher(self._jitted, self._run)
         # For each traced jaxpr, what was prepared for each placement of its arguments.
-        self._by_placement = compat.cache_by_jaxpr(lambda jaxpr: {})
+        self._by_placement: Any = compat.cache_by_jaxpr(lambda jaxpr: {})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -94,10 +95,9 @@ class Fused:
         return self._prepare(compat.Call(self._jitted, args, {}))
 
     def _prepare(self, call: compat.Call) -> _Prepared:
-        if compat.is_nested():
-            only_device = tuple(jax.devices()) if jax.device_count() == 1 else None
-            devices, shardings = only_device, (None,) * len(call.leaves)
-        else:
+        devices = tuple(jax.devices()) if jax.device_count() == 1 else None
+        shardings: tuple[Sharding | None, ...] = (None,) * len(call.leaves)
+        if not compat.is_nested():
             devices = call.devices()
             shardings = tuple(s if s and s.num_devices > 1 else None for s in call.in_shardings)
         placement = devices, shardings, compat.is_nested(), compat.is_staged()

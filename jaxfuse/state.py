@@ -74,9 +74,13 @@ def _updated_operands(eqn: JaxprEqn) -> Iterable[int]:
     if name in _KEEP_ALL:
         return range(len(eqn.invars))
     if name in ("mul", "div"):
-        scaled = [(0, *eqn.invars), (1, *eqn.invars[::-1])][: 2 if name == "mul" else 1]
-        return [i for i, x, by in scaled if isinstance(by, Literal) or by.aval.ndim < x.aval.ndim]
+        sides = (0, 1) if name == "mul" else (0,)
+        return [side for side in sides if _is_scale(eqn.invars[1 - side], eqn.invars[side])]
     return [0] if name in _KEEP_FIRST else []
+
+
+def _is_scale(factor: compat.Atom, value: compat.Atom) -> bool:
+    return isinstance(factor, Literal) or factor.aval.ndim < value.aval.ndim
 
 
 def _alike(

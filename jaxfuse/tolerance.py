@@ -25,8 +25,9 @@ def first_difference(actual: Any, expected: Any, jittered: Any = None) -> str | 
     `jittered` is what `expected` becomes when its inputs change in their last bit. Some leaves
     amplify that, as Adam does a gradient that is zero but for rounding, and may differ as much more.
     """
-    if jax.tree.structure(actual) != jax.tree.structure(expected):
-        return f"the structure is {jax.tree.structure(actual)}, not {jax.tree.structure(expected)}"
+    structures: list[Any] = [jax.tree.structure(tree) for tree in (actual, expected)]
+    if structures[0] != structures[1]:
+        return "the structure is {}, not {}".format(*structures)
     others = zip(
         jax.tree.leaves(expected), jax.tree.leaves(expected if jittered is None else jittered)
     )

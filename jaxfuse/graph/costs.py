@@ -46,7 +46,8 @@ def flops(eqn: JaxprEqn) -> int:
         return size(eqn.outvars[0])
     if name in primitives.REDUCTIONS or name.startswith(("cum", "reduce_window")):
         return size(eqn.invars[0])
-    return 0
+    # A kernel does the work of the equations that it stands for.
+    return getattr(eqn.params.get("reference"), "flops", 0)
 
 
 def total_flops(jaxpr: ClosedJaxpr) -> int:

@@ -32,7 +32,7 @@ class Timeline:
         }
         self.live = self.live_of(self.last_read, self._inner_peaks)
         self.peak_index = int(self.live.argmax())
-        self.peak = int(self.live[self.peak_index])
+        self.peak: int = int(self.live[self.peak_index])
 
     def live_of(self, values: Iterable[Var], calls: Iterable[int] = ()) -> np.ndarray:
         """The bytes that these values and these equations' bodies hold at each equation, and after."""

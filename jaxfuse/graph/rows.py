@@ -35,24 +35,36 @@ class Rows:
     def spread(self, graph: Graph, seeds: Iterable[Axis]) -> Spread:
         """Follows the dimension from `seeds`, forwards and backwards."""
         axes, flows = dict.fromkeys(seeds), dict[int, Flow]()
+        first_axis = dict(reversed(axes))
         pending = deque(axes)
         while pending:
             var, axis = pending.popleft()
             for index in (*graph.producers([var]), *graph.consumers(var)):
-                eqn = graph.eqns[index]
-                if index in flows or not (flow := self._flow_at(eqn, var, axis)):
+                eqn, known = graph.eqns[index], flows.get(index)
+                if known and not known.inner:
+                    continue
+                atoms = (*eqn.invars, *eqn.outvars)
+                position = next(at for at, atom in enumerate(atoms) if atom is var)
+                if not _is_transparent(eqn):
+                    flow = self._primitive_flow(eqn, position, axis)
+                elif known and (*known.operands, *known.results)[position] is not None:
+                    continue
+                else:
+                    # A call may treat several arrays apart, each of which holds the rows.
+                    reached = ((at, x) for at, x in enumerate(atoms) if isinstance(x, Var))
+                    found = {at: first_axis[x] for at, x in reached if x in first_axis}
+                    flow = self._discover(eqn, found, position, axis)
+                if not flow:
                     continue
                 flows[index] = flow
-                for reached in tiled_axes(eqn, flow):
-                    if reached not in axes:
-                        axes[reached] = None
-                        pending.append(reached)
+                for each in tiled_axes(eqn, flow):
+                    if each not in axes:
+                        axes[each] = None
+                        first_axis.setdefault(*each)
+                        pending.append(each)
         return Spread(axes, flows)
 
-    def _flow_at(self, eqn: JaxprEqn, var: Var, axis: int) -> Flow | None:
-        position = next(i for i, atom in enumerate((*eqn.invars, *eqn.outvars)) if atom is var)
-        if _is_transparent(eqn):
-            return self._discover(eqn, position, axis)
+    def _primitive_flow(self, eqn: JaxprEqn, position: int, axis: int) -> Flow | None:
         for flow in primitive_flows(eqn):
             if (*flow.operands, *flow.results)[position] == axis and self._divides(eqn, flow):
                 return flow
@@ -68,11 +80,13 @@ class Rows:
             self._graphs[eqn] = [Graph(body) for body in bodies(eqn)]
         return self._graphs[eqn]
 
-    def _discover(self, eqn: JaxprEqn, position: int, axis: int) -> Flow | None:
+    def _discover(
+        self, eqn: JaxprEqn, found: dict[int, int], position: int, axis: int
+    ) -> Flow | None:
         """Spreads inside the bodies to learn which operands hold the rows, then checks that."""
         if (eqn, position, axis) in self._blocked:
             return None
-        found, shifts = {position: axis}, _stacked(eqn)
+        found, shifts = found | {position: axis}, _stacked(eqn)
         known = 0
         while known < len(found):
             known = len(found)

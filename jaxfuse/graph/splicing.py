@@ -1,12 +1,14 @@
 """Replacing equations with ordinary JAX functions."""
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun, primitives
 
 from jaxfuse import compat
@@ -28,8 +30,19 @@ def as_function(
 
 def with_derivative_of(reference: FlatFunction, fun: FlatFunction) -> FlatFunction:
     """`fun`, which computes what `reference` does, with the derivatives of `reference`."""
+
+    def jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        # Zeros stay symbolic on both sides: a real zero times an infinite slope would be a NaN.
+        moved = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
+        traced = compat.trace(reference, [jax.typeof(arg) for arg in args])
+        derivative, moves = compat.jvp_jaxpr(traced, moved, False)
+        values = iter(jaxpr_as_fun(derivative)(*args, *itertools.compress(tangents, moved)))
+        results = [next(values) for _ in moves]
+        zeros = (SymbolicZero(aval.to_tangent_aval()) for aval in traced.out_avals)
+        return results, [next(values) if each else zero for each, zero in zip(moves, zeros)]
+
     wrapped = jax.custom_jvp(lambda *args: list(fun(*args)))
-    wrapped.defjvp(lambda args, tangents: jax.jvp(lambda *a: list(reference(*a)), args, tangents))
+    wrapped.defjvp(jvp, symbolic_zeros=True)
     return wrapped
 
 

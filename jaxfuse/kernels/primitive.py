@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxfuse import compat
+from jaxfuse.graph import total_flops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,10 @@ class _Reference:
     """The equations that a kernel stands for. They don't run, so they are not a sub-jaxpr."""
 
     jaxpr: ClosedJaxpr
+
+    @property
+    def flops(self) -> int:
+        return total_flops(self.jaxpr)
 
     def __repr__(self) -> str:
         return f"<{len(self.jaxpr.eqns)} equations>"

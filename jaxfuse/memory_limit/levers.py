@@ -85,7 +85,7 @@ class Ladder:
         for step in self._without_recomputation():
             if step > after and self.estimate(step) <= most:
                 return step
-            levers = min(levers, step, key=self.estimate)
+            levers = levers if step.reordered else step
         efforts = [
             step / _STEPS_PER_EFFORT for step in range(1, MOST_EFFORT * _STEPS_PER_EFFORT + 1)
         ]
@@ -101,10 +101,10 @@ class Ladder:
 
     def _without_recomputation(self) -> Iterator[Levers]:
         """Each step that lowers the estimate. No estimate sees what XLA's scheduler does."""
-        best, reordered = Levers(), Levers(reordered=True)
-        if (helps := self._helps(reordered, best)) or self.can_reschedule:
-            yield reordered
-        best = reordered if helps else best
+        best = Levers()
+        # Tried only on its own: it mixes forward and backward work, which recomputation tells apart.
+        if self.can_reschedule or self._helps(Levers(reordered=True), best):
+            yield Levers(reordered=True)
         early = dataclasses.replace(best, early_updates=True)
         has_loops = any(eqn.primitive.name == "scan" for eqn, _ in walk(self._start.jaxpr))
         # Outside loops, XLA places updates better than barriers do.

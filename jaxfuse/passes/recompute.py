@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -120,9 +121,9 @@ def _pieces(graph: Graph, forward: Sequence[int], backward: set[int]) -> Iterato
     narrow = max(np.quantile(crossing, 0.25), 1)
     count = int(np.clip(np.sqrt(total / narrow), 2, _MOST_SEGMENTS))
     edges = np.searchsorted(so_far, total * (np.arange(count) + 0.5) / count)
-    ends = {low + int(crossing[low : high + 1].argmin()) + 1 for low, high in zip(edges, edges[1:])}
+    ends = {low + int(crossing[low : high + 1].argmin()) + 1 for low, high in pairwise(edges)}
     bounds = sorted({0, *ends, len(forward)})
-    yield from (forward[start:end] for start, end in zip(bounds, bounds[1:]))
+    yield from (forward[start:end] for start, end in pairwise(bounds))
 
 
 def _cotangent_at(graph: Graph, backward: set[int], index: int) -> Var | None:

@@ -40,8 +40,9 @@ class ReleaseBuffers:
 
     Args:
         policy: `"profitable"` asks XLA:CPU for its memory-saving scheduler when the temporaries
-            are large and mostly gradients. `"always"` asks for it at any size. On any platform it also finishes one
-            branch of the program before it starts on the next, and holds XLA to that with barriers.
+            are large and mostly gradients. `"always"` asks for it regardless. On any platform it
+            also finishes one branch of the program before the next, and holds XLA to that with
+            barriers.
     """
 
     policy: Literal["profitable", "always"] = "profitable"

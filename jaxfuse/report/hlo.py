@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
@@ -34,13 +35,14 @@ class Figures:
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
     """Arguments, outputs and temporaries, less the outputs that reuse an argument."""
-    memory = compiled.memory_analysis()
+    memory: Any = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return held + temporary_bytes(compiled)
 
 
 def temporary_bytes(compiled: jax.stages.Compiled) -> int:
-    return compiled.memory_analysis().temp_size_in_bytes
+    memory: Any = compiled.memory_analysis()
+    return memory.temp_size_in_bytes
 
 
 def read_figures(compiled: jax.stages.Compiled) -> Figures:

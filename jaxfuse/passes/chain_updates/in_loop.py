@@ -40,7 +40,9 @@ def update_in_loop(plan: LayerUpdates, in_place: Mapping[Var, Var], fenced: bool
     inputs, outputs = graph.inputs_of(group), graph.outputs_of(group)
     parts = [stretch.parts[var] for var in stretch.outputs]
     kept_ys = [y for y in scan.ys if y in set(outputs)]
-    carried = {(old, stretch.parts[new]): new for new, old in in_place.items()}
+    carried: dict[tuple[Var, Any], Var] = {
+        (old, stretch.parts[new]): new for new, old in in_place.items()
+    }
     is_carried = [isinstance(x, Var) and (x, 0) in carried for x in scan.xs]
     fence = barrier if fenced else lambda *values: list(values)
 

@@ -6,7 +6,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
 from jaxfuse.graph import Graph, connected_groups, is_array, variables
-from jaxfuse.graph.dimensions import Flow, Partial
+from jaxfuse.graph.dimensions import Flow, Part, Partial
 from jaxfuse.graph.rows import Rows
 from jaxfuse.graph.scans import Scan
 from jaxfuse.graph.stretches import Stretch, phases, stays_in_tile
@@ -29,7 +29,7 @@ def plan_layers(graph: Graph, loop: int) -> LayerUpdates:
     later = graph.descendants([loop])
     flows = {index: flow for index, flow in spread.flows.items() if index in later}
     # To the updates the loop is like any equation with a flow. No trip knows the final carry.
-    results = (*[Partial.MAX] * len(scan.final), *[0] * len(scan.ys))
+    results: tuple[Part, ...] = (Partial.MAX,) * len(scan.final) + (0,) * len(scan.ys)
     flows[loop] = Flow((None,) * len(scan.eqn.invars), results)
     phase = phases(graph, flows)
     members = {index for index in flows if phase[index] == 0} - {loop}

@@ -61,7 +61,7 @@ def _updates_state(graph: Graph, chain: Chain, threading: Threading) -> bool:
     )
 
 
-def _placement_of(var: Var, sharding: Sharding | None) -> Placement | None:
+def _placement_of(var: Var, sharding: Any) -> Placement | None:
     if not isinstance(sharding, NamedSharding):
         sharding = var.aval.sharding
         if not sharding.mesh.are_all_axes_explicit:

@@ -12,12 +12,14 @@ from jaxfuse.graph import (
     Scope,
     Timeline,
     as_function,
+    descend,
     inline_calls,
     nbytes,
     with_derivative_of,
 )
 from jaxfuse.graph.bodies import rewrite_bodies
 from jaxfuse.graph.tiles import derivatives_differ, inputs_of
+from jaxfuse.passes.tile_rows.indexing import with_batching_axes
 from jaxfuse.passes.tile_rows.loop import tile_loop
 from jaxfuse.passes.tile_rows.mixing import mixers
 from jaxfuse.passes.tile_rows.planning import LEAST_PEAK, Plan, plan
@@ -51,7 +53,7 @@ class TileRows:
             hint = "pass memory_limit= to fuse, or tiles= to TileRows"
             context.declined("off a CPU, tiling saves memory but may cost time", hint=hint)
         else:
-            flat = inline_calls(jaxpr)
+            flat = descend(inline_calls(jaxpr), with_batching_axes)
             tiled = _tile(flat, Scope(), self.tiles, context)
             return jaxpr if tiled is flat else tiled
         return jaxpr

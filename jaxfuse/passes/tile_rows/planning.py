@@ -12,12 +12,13 @@ from jaxfuse.passes.tile_rows.sharding import Shardings, Split
 
 # Unforced, on a CPU: smaller programs are left alone, and a tile should be about this large.
 LEAST_PEAK = 128 << 20
-_TILE_BYTES = 48 << 20
+_TILE_BYTES = 100 << 20
 _MOST_TILES = 64
 # The part of the peak that may remain, unforced and forced.
 _ENOUGH, _ENOUGH_FORCED = 0.6, 0.9
-# Estimates this close are a tie, which goes to the dimension that was tried first.
-_TIE = 0.9
+# Peaks within these factors are a tie. Unforced it goes to the shorter stretch, which is faster
+# since small operations gain nothing from being cut. Forced it goes to the one that was tried first.
+_TIE, _TIE_FORCED = 1.5, 1.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,8 @@ def plan(
         )
     if paying := [each for each in plans if each.pays]:
         least = min(each.peak for each in paying)
-        return next(each for each in paying if each.peak * _TIE <= least)
+        tied = [each for each in paying if each.peak <= least * (_TIE_FORCED if tiles else _TIE)]
+        return tied[0] if tiles else min(tied, key=lambda each: len(each.candidate.stretch.flows))
     possible = [each for each in plans if each.is_possible]
     return max(possible, key=lambda each: each.candidate.shrinking_bytes, default=plans[0])
 

@@ -1,0 +1,214 @@
+"""`tune`: timing candidate pass lists on the real device."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from tqdm import tqdm
+
+from jaxfuse import passes as rewrites
+from jaxfuse.arguments import format_bytes
+from jaxfuse.context import Pass
+from jaxfuse.errors import JaxfuseError
+from jaxfuse.fuse import Fused, fuse
+from jaxfuse.report.hlo import peak_bytes
+from jaxfuse.report.text import table
+from jaxfuse.tolerance import first_difference
+
+_ROUNDS = 7
+_ROUND_SECONDS, _MOST_CALLS = 0.05, 100
+# A gain below this is noise, however steady the timings.
+_LEAST_GAIN = 0.03
+_VARIANTS: tuple[Pass, ...] = (
+    rewrites.SelectToCond("always"),
+    *(rewrites.TileRows(tiles) for tiles in (2, 4, 8, 16)),
+    rewrites.CoalesceCollectives(bucket_bytes=25 << 20),
+    rewrites.ChainUpdates("early"),
+    rewrites.ReleaseBuffers("always"),
+    rewrites.FuseElementwise("always"),
+)
+
+
+class PassList(tuple[Pass, ...]):
+    """Passes that print as code."""
+
+    def __repr__(self) -> str:
+        return f"[{', '.join(map(_as_code, self))}]"
+
+
+def _as_code(each: Any) -> str:
+    name = type(each).__name__
+    if getattr(rewrites, name, None) is not type(each):
+        return repr(each)
+    values = ((field, getattr(each, field.name)) for field in dataclasses.fields(each))
+    changed = [
+        f"{field.name}={(np.dtype(value).name if isinstance(value, type | np.dtype) else value)!r}"
+        for field, value in values
+        if value is not field.default and (field.default is None or value != field.default)
+    ]
+    return f"jaxfuse.{name}({', '.join(changed)})"
+
+
+@dataclasses.dataclass
+class Row:
+    """One candidate: its seconds a call in each round and its compiled peak, or why it has none."""
+
+    name: str
+    passes: PassList
+    times: list[float] = dataclasses.field(default_factory=list)
+    peak_bytes: int | None = None
+    error: str | None = None
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.times) if self.times else math.inf
+
+    @property
+    def spread(self) -> float:
+        """The range of the middle half of the times."""
+        return float(np.ptp(np.quantile(self.times, [0.25, 0.75]))) if self.times else 0.0
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Tuning:
+    """The table of candidates. `passes` is the best one's, to give to `fuse`."""
+
+    rows: list[Row]
+    best: Row
+
+    @property
+    def passes(self) -> PassList:
+        return self.best.passes
+
+    def __repr__(self) -> str:
+        cells = [("", "ms a call", "spread", "peak memory")]
+        for row in self.rows:
+            figures = f"{row.seconds * 1e3:.3f}", f"{row.spread * 1e3:.3f}"
+            peak = "" if row.peak_bytes is None else format_bytes(row.peak_bytes)
+            cells.append((row.name, *(figures if row.times else ("", "")), peak))
+        notes = ["", *(row.error or ("<- best" if row is self.best else "") for row in self.rows)]
+        lines = [f"{line}  {note}".rstrip() for line, note in zip(table(cells), notes)]
+        return "\n".join([*lines, f"passes={self.passes!r}"])
+
+
+def tune(fun: Callable[..., Any], *args: Any, **fuse_options: Any) -> Tuning:
+    """Times plain `jit`, the default passes and variants of them, in alternating rounds.
+
+    Each candidate's results are checked against `jit`'s. One that differs or fails is a row in the
+    table. The arguments stay intact, but the function's side effects happen on every call.
+
+    Args:
+        fun: The step, plain or already under `fuse`.
+        *args: Real arguments for it.
+        **fuse_options: As for `fuse`. `passes` replaces the defaults as the list to vary.
+
+    Returns:
+        The table. Its `.passes` is the fastest list, or the defaults if no gain exceeds the noise.
+        With several processes, call it in all of them: each gets the choice of process 0.
+    """
+    if isinstance(fun, Fused):
+        fun, fuse_options = fun._fun, fun._options | fuse_options
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(args)):
+        raise TypeError("tune runs the function, so args must be arrays, not shapes. Try explain.")
+    checked: Any = fuse(fun, **fuse_options)
+    usual = checked._options["passes"]
+    rows, steps = _prepare(fun, args, usual, fuse_options)
+    running = [(row, step) for row, step in zip(rows, steps) if not row.error]
+    if not running:
+        raise JaxfuseError(f"no candidate could run. Under jit: {rows[0].error}")
+
+    seconds = _time(running[0][1], args, calls=1)
+    calls = _from_process_zero(min(math.ceil(_ROUND_SECONDS / seconds), _MOST_CALLS))
+    for turn in tqdm(range(_ROUNDS), "jaxfuse: timing", unit="round", leave=False):
+        for row, step in running[:: (-1) ** turn]:
+            row.times.append(_time(step, args, calls))
+    return Tuning(rows, rows[_from_process_zero(choose(rows, default=1))])
+
+
+def choose(rows: Sequence[Row], default: int) -> int:
+    """The fastest row, if it beats the default by more than the noise."""
+    fastest = min(range(len(rows)), key=lambda index: rows[index].seconds)
+    best, usual = rows[fastest], rows[default]
+    noise = max(best.spread + usual.spread, _LEAST_GAIN * best.seconds)
+    return fastest if usual.seconds - best.seconds > noise else default
+
+
+def _candidates(usual: Sequence[Pass]) -> Iterator[Row]:
+    yield Row("jit", PassList())
+    yield Row("defaults", PassList(usual))
+    for left_out in usual:
+        yield Row(f"no {type(left_out).__name__}", PassList(p for p in usual if p is not left_out))
+    for variant in _VARIANTS:
+        varied = PassList(variant if type(each) is type(variant) else each for each in usual)
+        yield Row(_as_code(variant).removeprefix("jaxfuse."), varied)
+
+
+def _prepare(
+    fun: Callable[..., Any], args: tuple[Any, ...], usual: Sequence[Pass], options: dict[str, Any]
+) -> tuple[list[Row], list[Fused]]:
+    """Compiles and checks each candidate, except variants whose program an earlier one has."""
+    rows: list[Row] = []
+    steps, programs = [], set()
+    expected: list[Any] = []
+    for row in tqdm(list(_candidates(usual)), "jaxfuse: compiling", unit="try", leave=False):
+        plain = {} if rows else {"memory_limit": None}
+        step = fuse(fun, **options | {"passes": row.passes, "strict": True} | plain)
+        try:
+            lowered = step.lower(*args)
+            program = lowered.as_text(), repr(step._prepared_for(args).program.compiler_options)
+            if program in programs and len(rows) > 1:
+                continue
+            programs.add(program)
+            row.peak_bytes = peak_bytes(lowered.compile())
+            result = jax.block_until_ready(step(*_copies(args)))
+            # If `jit` itself runs out of memory, the first candidate that runs is the reference.
+            expected = expected or [result, step(*_copies(args, jitter=True))]
+            if difference := first_difference(result, *expected):
+                row.error = f"wrong: {difference}"
+        except (JaxfuseError, jax.errors.JaxRuntimeError, MemoryError) as error:
+            row.error = f"failed: {str(error).splitlines()[0]}"
+        if not _in_all_processes(not row.error):
+            row.error = row.error or "failed in another process"
+        rows.append(row)
+        steps.append(step)
+    return rows, steps
+
+
+def _copies(args: tuple[Any, ...], jitter: bool = False) -> tuple[Any, ...]:
+    """Arguments that a call may donate or write to. `jitter` changes each float's last bit."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Ref):
+            return jax.new_ref(leaf[...])
+        if not isinstance(leaf, jax.Array | np.ndarray):
+            return leaf
+        if jitter and jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf * (1 + float(jnp.finfo(leaf.dtype).eps))
+        return leaf.copy()
+
+    return jax.block_until_ready(jax.tree.map(copy, args))
+
+
+def _time(step: Fused, args: tuple[Any, ...], calls: int) -> float:
+    total = 0.0
+    for _ in range(calls):
+        fresh = _copies(args)
+        start = time.perf_counter()
+        jax.block_until_ready(step(*fresh))
+        total += time.perf_counter() - start
+    return total / calls
+
+
+def _from_process_zero(value: int) -> int:
+    return int(multihost_utils.broadcast_one_to_all(np.int32(value)))
+
+
+def _in_all_processes(holds: bool) -> bool:
+    return bool(multihost_utils.process_allgather(np.bool_(holds)).all())

@@ -1,0 +1,165 @@
+import logging
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import assert_same, count, matches_jit, messages, normal
+from jax import lax
+
+import jaxfuse
+from benchmarks import workloads
+from jaxfuse.graph import total_flops
+from jaxfuse.memory_limit import parse_limit
+from jaxfuse.passes.recompute import MOST_EFFORT, Recompute
+from jaxfuse.report.hlo import peak_bytes
+
+
+def rowwise(x, w):
+    return x + jnp.tanh(jnp.sin(x @ w)) @ w.T
+
+
+def normalised(x, w):
+    """Batch statistics and a softmax leave no dimension to tile."""
+    h = x @ w
+    return x + jax.nn.softmax(jnp.sin(h - h.mean(0))) @ w.T
+
+
+def unrolled(layer, depth=8):
+    def loss(weights, x):
+        for w in weights:
+            x = layer(x, w)
+        return (x**2).mean()
+
+    return jax.grad(loss), [normal(16, 64, seed=seed) / 8 for seed in range(depth)], normal(512, 16)
+
+
+def scanned(layer):
+    loss = lambda ws, x: (lax.scan(lambda x, w: (layer(x, w), None), x, ws)[0] ** 2).mean()
+    return jax.grad(loss), normal(8, 16, 64) / 8, normal(512, 16)
+
+
+def convolutional():
+    def loss(kernels, x):
+        for kernel in kernels:
+            h = lax.conv(x, kernel, (1, 1), "SAME")
+            x = jnp.tanh(jnp.sin(h - h.mean((0, 2, 3), keepdims=True)))
+        return (x**2).mean()
+
+    return jax.grad(loss), [normal(4, 4, 3, 3, seed=s) / 6 for s in range(12)], normal(8, 4, 32, 32)
+
+
+def peak(step, *args):
+    return peak_bytes(step.lower(*args).compile())
+
+
+@pytest.mark.parametrize(
+    ("workload", "lever"),
+    [
+        (lambda: unrolled(rowwise), "tiles"),
+        (lambda: unrolled(normalised), "recomputed"),
+        (lambda: scanned(normalised), "recomputed"),
+        (convolutional, "recomputed"),
+    ],
+    ids=["tiled", "unrolled", "scanned", "convolutional"],
+)
+def test_fits_with_the_cheapest_lever(workload, lever, caplog):
+    step, *args = workload()
+    limit = int(0.6 * peak(jax.jit(step), *args))
+    with caplog.at_level(logging.INFO, "jaxfuse"):
+        fused = matches_jit(step, *args, passes=None, memory_limit=limit)
+    assert peak(fused, *args) <= limit and len(caplog.records) <= 5
+    applied = messages(fused, *args, kind="applied")
+    assert lever in applied and ("recomputed" in applied) == (lever == "recomputed")
+    before, after = (total_flops(each.trace(*args).jaxpr) for each in (jax.jit(step), fused))
+    assert after < 1.5 * before and "FLOP more" in applied
+
+
+def test_a_step_that_fits_gets_only_its_usual_passes():
+    step, *args = unrolled(rowwise, 2)
+    roomy, usual = jaxfuse.fuse(step, memory_limit="1 GB"), jaxfuse.fuse(step)
+    assert roomy.lower(*args).as_text() == usual.lower(*args).as_text()
+
+
+@pytest.mark.parametrize("limit", [100, 100_000])
+def test_a_limit_out_of_reach_raises_before_anything_is_donated(limit):
+    grad, weights, x = unrolled(normalised, 2)
+    step = lambda ws, x: jax.tree.map(jnp.subtract, ws, grad(ws, x))
+    with pytest.raises(jaxfuse.MemoryLimitError, match=r"(?s)least peak.*test_memory_limit.py:\d+"):
+        jaxfuse.fuse(step, memory_limit=limit, donate=True)(weights, x)
+    assert not weights[0].is_deleted()
+
+
+@pytest.mark.parametrize("build", [unrolled, scanned])
+def test_effects_happen_once_and_draws_stay(build):
+    seen = []
+
+    def layer(x, w):
+        jax.debug.callback(seen.append, x.sum())
+        return normalised(jnp.where(jax.random.bernoulli(jax.random.key(0), 0.8, x.shape), x, 0), w)
+
+    step, *args = build(layer)
+    fused = matches_jit(step, *args, passes=[Recompute(MOST_EFFORT)])
+    jax.effects_barrier()
+    assert len(seen) == 2 * 8 and "recomputed" in messages(fused, *args, kind="applied")
+
+
+@pytest.mark.parametrize("build", [unrolled, scanned])
+def test_what_the_users_checkpoint_saves_stays_saved(build):
+    step, *args = build(jax.checkpoint(normalised, policy=jax.checkpoint_policies.dots_saveable))
+    fused = matches_jit(step, *args, passes=[Recompute(MOST_EFFORT)])
+    plain = jaxfuse.fuse(step, passes=())
+    assert count(fused, *args, name="dot_general") <= count(plain, *args, name="dot_general")
+
+
+def test_a_nan_in_the_backward_pass_does_not_spread_to_recomputed_values():
+    step, weights, x = unrolled(lambda x, w: rowwise(x, w))
+    grad_x = jax.grad(lambda x, ws: sum(g.sum() for g in step(ws, x)[:1]))
+    x = x.at[0, 0].set(jnp.nan)
+    assert_same(
+        jaxfuse.fuse(grad_x, passes=[Recompute(3)], strict=True)(x, weights), grad_x(x, weights)
+    )
+
+
+def test_recomputation_shows_on_a_gpu(h100s):
+    step, *args = unrolled(normalised)
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct([16 * n for n in a.shape], a.dtype), args)
+    args = workloads.place(shapes, h100s())
+    fused = jaxfuse.fuse(step, passes=[Recompute(MOST_EFFORT)], strict=True)
+    assert peak(fused, *args) < 0.6 * peak(jax.jit(step), *args)
+    assert "79.11 GiB" in messages(
+        jaxfuse.fuse(jnp.sin, memory_limit="auto"), args[1], kind="declined"
+    )
+
+
+def test_auto_asks_for_a_number_where_the_device_reports_no_size():
+    with pytest.raises(jaxfuse.JaxfuseError, match="Give a number"):
+        jaxfuse.fuse(jnp.sin, memory_limit="auto")(1.0)
+
+
+def test_raises_under_an_outer_jit():
+    with pytest.raises(jaxfuse.JaxfuseError, match="outermost"):
+        jax.jit(jaxfuse.fuse(jnp.sin, memory_limit="1GiB"))(1.0)
+
+
+@pytest.mark.parametrize(
+    ("typed", "size"),
+    [
+        ("16GiB", 16 << 30),
+        ("16 gb", 16 * 10**9),
+        ("1.5G", 15 * 10**8),
+        (" 16\N{NO-BREAK SPACE}Gi\r\n", 16 << 30),
+        ("2 megabytes", 2 * 10**6),
+        ("512 MIB", 512 << 20),
+        ("1024", 1024),
+        (8e9, 8 * 10**9),
+        (" Auto", "auto"),
+    ],
+)
+def test_sizes_as_people_type_them(typed, size):
+    assert parse_limit(typed) == size
+
+
+@pytest.mark.parametrize("typed", ["", "lots", "1,5G", "-1G", "16 grams", "80%", 0, 0.8, True, [1]])
+def test_bad_sizes_name_the_argument(typed):
+    with pytest.raises((TypeError, ValueError), match="memory_limit must be"):
+        jaxfuse.fuse(jnp.sin, memory_limit=typed)

@@ -1,0 +1,79 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import assert_same, normal
+
+import jaxfuse
+from jaxfuse.tolerance import first_difference
+from jaxfuse.tuning import PassList, Row, choose
+
+
+def step(params, x):
+    grads = jax.grad(lambda p: jax.nn.logsumexp(x @ p["w"], -1).mean())(params)
+    return jax.tree.map(jnp.subtract, params, grads)
+
+
+@dataclasses.dataclass(frozen=True)
+class Wrong:
+    def run(self, jaxpr, context):
+        return jax.make_jaxpr(lambda w, x: [w])(*jaxpr.in_avals)
+
+
+@dataclasses.dataclass(frozen=True)
+class Failing:
+    def run(self, jaxpr, context):
+        raise MemoryError("out of memory")
+
+
+def test_times_distinct_candidates_and_leaves_the_arguments(capsys):
+    args = {"w": normal(4, 64)}, normal(8, 4)
+    result = jaxfuse.tune(jaxfuse.fuse(step, donate=True), *args)
+    names = [row.name for row in result.rows]
+    assert names[:2] == ["jit", "defaults"] and "TileRows(tiles=2)" in names
+    assert "no TileRows" not in names
+    assert all(row.times and row.peak_bytes for row in result.rows)
+    assert "<- best" in str(result) and "timing" in capsys.readouterr().err
+    assert eval(repr(result.passes)) == list(result.passes)
+    assert_same(jaxfuse.fuse(step, passes=result.passes)(*args), step(*args))
+
+
+@pytest.mark.parametrize(
+    ("broken", "note"), [(Wrong(), "wrong: result['w']"), (Failing(), "out of memory")]
+)
+def test_a_wrong_or_failing_candidate_is_a_row(broken, note):
+    result = jaxfuse.tune(step, {"w": normal(4, 64)}, normal(8, 4), passes=[broken])
+    assert note in result.rows[1].error and note in str(result)
+    assert result.passes == ()
+
+
+def test_a_gain_within_the_noise_does_not_displace_the_defaults():
+    rows = lambda *times: [Row("", PassList(), list(each)) for each in times]
+    assert choose(rows([9, 10, 11], [8, 10.5, 13]), default=1) == 1
+    assert choose(rows([9.9] * 3, [10] * 3), default=1) == 1
+    assert choose(rows([5, 6, 7], [9, 10, 11]), default=1) == 0
+
+
+def test_passes_print_as_code():
+    passes = PassList(
+        [jaxfuse.CoalesceCollectives(1024, jnp.bfloat16), jaxfuse.ChainUpdates("early")]
+    )
+    assert repr(passes) == (
+        "[jaxfuse.CoalesceCollectives(bucket_bytes=1024, wire_dtype='bfloat16'), "
+        "jaxfuse.ChainUpdates(order='early')]"
+    )
+
+
+def test_needs_arrays():
+    with pytest.raises(TypeError, match="not shapes"):
+        jaxfuse.tune(jnp.sin, jax.ShapeDtypeStruct((3,), jnp.float32))
+
+
+def test_the_check_catches_wrong_values_types_and_new_nans():
+    x = normal(4)
+    assert first_difference(x * (1 + 1e-6), x) is None
+    assert first_difference(x, x.at[0].set(jnp.nan)) is None
+    for wrong in (x + 1e-3, x.at[0].set(jnp.nan), x.astype(jnp.bfloat16), x[:3], [x]):
+        assert first_difference(wrong, x)
+    assert first_difference(x + 1e-3, x, jittered=x - 1e-3) is None
