@@ -2,6 +2,8 @@ import os
 
 # Set JAX_PLATFORMS=cuda,cpu to run the tests that need a GPU.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Tests spend their time compiling tiny programs. This affects machine code only, not XLA's passes.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import jax
 import numpy as np

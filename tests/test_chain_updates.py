@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -51,7 +53,7 @@ def test_after_backward_chains_the_updates_in_gradient_order():
     assert backward < graph.ancestors([first_barrier])
     updated = [graph.producer[var] for var in graph.outvars[:4]]
     assert updated == sorted(updated, reverse=True)
-    assert all(later in graph.ancestors([earlier]) for earlier, later in zip(updated, updated[1:4]))
+    assert all(later in graph.ancestors([earlier]) for earlier, later in pairwise(updated))
 
 
 def test_early_has_the_backward_pass_wait_for_each_update():

@@ -16,6 +16,7 @@ from jaxfuse.graph import primitives
 from jaxfuse.graph.bodies import bodies, walk
 from jaxfuse.graph.dimensions import Flow, Part, Partial
 from jaxfuse.graph.rows import shifted
+from jaxfuse.graph.source import is_library_function
 from jaxfuse.graph.splicing import cast_like
 from jaxfuse.graph.stretches import Stretch
 
@@ -110,7 +111,8 @@ class Tile:
         return params
 
     def _call(self, eqn: JaxprEqn, flow: Flow, operands: list[Any]) -> Sequence[Any]:
-        name, inner = eqn.primitive.name, list(zip(bodies(eqn), flow.inner))
+        name = eqn.primitive.name
+        inner = [(_traced_to(body, eqn), flows) for body, flows in zip(bodies(eqn), flow.inner)]
         if name == "scan":
             return self._scan(eqn, flow, operands)
         given = flow.operands[1:] if name == "cond" else flow.operands
@@ -155,6 +157,15 @@ class Tile:
         again = self.is_shard and eqn.primitive.name in primitives.TRANSPARENT
         inner: tuple[dict[int, Flow], ...] = tuple({} for _ in bodies(eqn)) if again else ()
         return Flow((None,) * len(eqn.invars), (None,) * len(eqn.outvars), inner)
+
+
+def _traced_to(body: ClosedJaxpr, caller: JaxprEqn) -> ClosedJaxpr:
+    """The body of a library's custom rule, with the user's line, which only the call has."""
+    if caller.primitive.name not in primitives.CUSTOM_DERIVATIVES or not is_library_function(body):
+        return body
+    line = caller.source_info.traceback
+    eqns = [eqn.replace(source_info=eqn.source_info.replace(traceback=line)) for eqn in body.eqns]
+    return compat.rebuild(body, eqns)
 
 
 # The parameter that holds a shape, and whether that is the result's or the first operand's.

@@ -2,12 +2,12 @@
 
 import linecache
 import os
-import textwrap
 
 _CODE_WIDTH = 60
 
 
 def describe_line(line: tuple[str, int]) -> str:
     filename, number = line
-    code = textwrap.shorten(linecache.getline(filename, number), _CODE_WIDTH, placeholder=" ...")
+    code = linecache.getline(filename, number).strip()
+    code = code if len(code) <= _CODE_WIDTH else f"{code[: _CODE_WIDTH - 3]}..."
     return f"{os.path.basename(filename)}:{number}" + (f": {code}" if code else "")

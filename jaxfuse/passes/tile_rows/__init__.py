@@ -23,6 +23,7 @@ from jaxfuse.passes.tile_rows.indexing import with_batching_axes
 from jaxfuse.passes.tile_rows.loop import tile_loop
 from jaxfuse.passes.tile_rows.mixing import mixers
 from jaxfuse.passes.tile_rows.planning import LEAST_PEAK, Plan, plan
+from jaxfuse.passes.tile_rows.products import with_small_left_factors
 from jaxfuse.passes.tile_rows.sharding import Shardings, shard_by_shard
 
 # A program with several separate stretches has at most this many tiled.
@@ -54,6 +55,8 @@ class TileRows:
             context.declined("off a CPU, tiling saves memory but may cost time", hint=hint)
         else:
             flat = descend(inline_calls(jaxpr), with_batching_axes)
+            if context.platform == "cpu":
+                flat = descend(flat, with_small_left_factors)
             tiled = _tile(flat, Scope(), self.tiles, context)
             return jaxpr if tiled is flat else tiled
         return jaxpr
@@ -92,7 +95,11 @@ def _tile(jaxpr: ClosedJaxpr, scope: Scope, tiles: int | None, context: Context)
             return jaxpr
     for _ in range(_MOST_STRETCHES):
         jaxpr = _rewrite(best, context)
-        best = plan_for(Timeline(Graph(jaxpr)))
+        timeline = Timeline(Graph(jaxpr))
+        at_peak = jaxpr.eqns[timeline.peak_index]
+        if not any(var in untiled for var in at_peak.outvars):
+            break  # The peak is in what was just tiled.
+        best = plan_for(timeline)
         if isinstance(best, str) or not best.pays:
             break
     return jaxpr
@@ -109,8 +116,9 @@ def _rewrite(chosen: Plan, context: Context) -> ClosedJaxpr:
         fun = tile_loop(stretch, chosen.tiles)
         largest = max((v for v, part in stretch.parts.items() if type(part) is int), key=nbytes)
         context.applied(
-            f"{len(stretch.flows)} equations run in {min(chosen.tiles, stretch.rows)} tiles of "
-            f"{stretch.rows} rows; the largest value was {largest.aval.str_short(short_dtypes=True)}",
+            f"{len(stretch.flows)} equations take their {stretch.rows} rows in "
+            f"{min(chosen.tiles, stretch.rows)} tiles; the largest value was "
+            f"{largest.aval.str_short(short_dtypes=True)}",
             stretch.graph.eqns[stretch.graph.producer[largest]],
         )
     _report_mixers(chosen, context)
