@@ -1,7 +1,7 @@
 """Which inputs are donated, and which outputs take their buffers."""
 
 import dataclasses
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -113,6 +113,14 @@ def _unclear(call: compat.Call, group: Sequence[range]) -> Finding:
     which = "which of" if len(group) > 1 else "whether"
     reason = f"can't tell {which} {names} is state, so it is not donated"
     return Finding("declined", reason, hint="name the state with donate_argnums")
+
+
+def repeated_arrays(leaves: Sequence[Any]) -> tuple[bool, ...]:
+    """For each leaf, whether it is an array that occurs twice. Empty, and quick, if no leaf does."""
+    if len(set(map(id, leaves))) == len(leaves):
+        return ()
+    counts = Counter(map(id, leaves))
+    return tuple(counts[id(leaf)] > 1 and isinstance(leaf, jax.Array) for leaf in leaves)
 
 
 def without_shared_buffers(leaves: Sequence[Any], donated: Sequence[bool]) -> list[Any]:

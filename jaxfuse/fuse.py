@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import types
 from collections.abc import Callable, Iterable
@@ -13,7 +14,13 @@ from jax.sharding import Sharding
 from jaxfuse import compat
 from jaxfuse.arguments import check_choice
 from jaxfuse.context import Context, Pass
-from jaxfuse.donation import Donation, StateFilter, plan_donation, without_shared_buffers
+from jaxfuse.donation import (
+    Donation,
+    StateFilter,
+    plan_donation,
+    repeated_arrays,
+    without_shared_buffers,
+)
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.memory_limit import Ladder, device_memory, fit, parse_limit
 from jaxfuse.offline import offline_memory
@@ -24,11 +31,12 @@ from jaxfuse.report import Report, build_report
 logger = logging.getLogger("jaxfuse")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Prepared:
     program: compat.Program
     rewritten: Rewritten
     context: Context
+    has_run: bool = False
 
 
 class Fused:
@@ -40,20 +48,30 @@ class Fused:
         self._passes, self._donate = options.pop("passes"), options.pop("donate")
         self._memory_limit, self._strict = options.pop("memory_limit"), options.pop("strict")
         self._state_filter: StateFilter | None = None  # For a library that knows its own state.
+        self._harmless_repeats: set[tuple[bool, ...]] = {()}
         self._jitted = jax.jit(fun, **options)
         self._dispatch = compat.dispatcher(self._jitted, self._run)
         # For each traced jaxpr, what was prepared for each placement of its arguments.
         self._by_placement: Any = compat.cache_by_jaxpr(lambda jaxpr: {})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        try:
+        if not self._donate:
             return self._dispatch(*args, **kwargs)
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            # The runtime refuses a donated buffer that is passed twice, before it runs anything.
-            if not (self._donate and compat.is_shared_donation(error)):
-                raise
-        result, _ = self._run(compat.Call(self._jitted, args, kwargs))
-        return result
+        # The runtime refuses a donated array that is passed twice, and on several devices it may
+        # have used some of the buffers by then.
+        repeats = repeated_arrays(jax.tree.leaves((args, kwargs)))
+        if repeats in self._harmless_repeats or jax.config.jax_disable_jit:
+            try:
+                return self._dispatch(*args, **kwargs)
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if not compat.is_shared_donation(error):  # Two arrays may have one buffer, too.
+                    raise
+        call = compat.Call(self._jitted, args, kwargs)
+        if not any(
+            itertools.compress(self._prepare(call).program.donated, repeated_arrays(call.leaves))
+        ):
+            self._harmless_repeats.add(repeats)
+        return self._run(call, shares_buffers=True)[0]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -80,16 +98,19 @@ class Fused:
         prepared = self._prepare(call)
         return build_report(call, prepared.program, prepared.rewritten, prepared.context)
 
-    def _run(self, call: compat.Call) -> tuple[Any, Any]:
-        if not compat.is_nested() and any(map(offline_memory, call.devices() or ())):
-            raise JaxfuseError(
-                f"{call.name} can't run on offline_devices, which only compile. "
-                "Use .explain(...) or .lower(...).compile() on them."
-            )
-        program, leaves = self._prepare(call).program, call.leaves
-        if self._donate and any(program.donated):
-            leaves = without_shared_buffers(leaves, program.donated)
-        return call.run(program, leaves)
+    def _run(self, call: compat.Call, shares_buffers: bool = False) -> tuple[Any, Any]:
+        prepared, leaves = self._prepare(call), call.leaves
+        # A step with effects comes through here on every call, so only its first one is checked.
+        if shares_buffers or not prepared.has_run:
+            if any(map(offline_memory, prepared.context.devices or ())):
+                raise JaxfuseError(
+                    f"{call.name} can't run on offline_devices, which only compile. "
+                    "Use .explain(...) or .lower(...).compile() on them."
+                )
+            if self._donate and any(prepared.program.donated):
+                leaves = without_shared_buffers(leaves, prepared.program.donated)
+            prepared.has_run = True
+        return call.run(prepared.program, leaves)
 
     def _prepared_for(self, args: tuple[Any, ...]) -> _Prepared:
         return self._prepare(compat.Call(self._jitted, args, {}))
@@ -112,7 +133,7 @@ class Fused:
         donation = Donation((False,) * len(call.leaves), {})
         if not context.nested:
             # To find a NaN, jit runs the function again, so it donates nothing then.
-            donate = not jax.config.jax_debug_nans and self._donate
+            donate = not (jax.config.jax_debug_nans or jax.config.jax_debug_infs) and self._donate
             donation = plan_donation(call, donate, self._state_filter)
         context = dataclasses.replace(context, donated=donation.donated, aliases=donation.aliases)
         start = Rewritten(call.program.jaxpr)

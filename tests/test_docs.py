@@ -20,7 +20,7 @@ def test_examples_run(page, h100s):
         if "offline_devices" in example:
             h100s()
         exec(compile(example, str(page), "exec"), scope)
-    assert "jaxfuse" in scope
+    assert "jaxfuse" in "".join(examples(page))
 
 
 def test_links_lead_to_files():

@@ -52,7 +52,10 @@ class ReleaseBuffers:
 
     def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         if reason := self._why_not_schedule(jaxpr, context):
-            context.declined(reason)
+            possible = context.platform == "cpu" and not context.nested
+            context.declined(
+                reason, hint='policy="always" asks for it anyway' if possible else None
+            )
         else:
             context.compiler_options.update(_FRUGAL_SCHEDULER)
             context.applied("XLA schedules for memory rather than for overlap")
