@@ -298,8 +298,8 @@ def test_a_layer_that_is_rarely_dropped_is_not_recomputed(draw, moves):
 
 def test_a_cond_must_be_dearer_on_a_gpu():
     graph = Graph(inline_calls(jax.make_jaxpr(dropped)(X, W, True)))
-    assert plan(graph, Scope(), "cpu", forced=False).moves
-    assert not plan(graph, Scope(), "gpu", forced=False).moves
+    assert plan(graph, Scope(), jaxfuse.Context("cpu"), forced=False).moves
+    assert not plan(graph, Scope(), jaxfuse.Context("gpu"), forced=False).moves
 
 
 def test_a_cond_that_would_hold_every_leaf_at_once_is_declined():

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
 from jaxfuse.compat import Atom
-from jaxfuse.graph import Graph, nbytes, primitives, size, variables
+from jaxfuse.graph import Graph, bodies, nbytes, primitives, size, variables, walk
 from jaxfuse.passes.coalesce_collectives import reductions
 from jaxfuse.passes.coalesce_collectives.loops import Loop
 from jaxfuse.passes.coalesce_collectives.uniformity import Uniformity
@@ -172,6 +172,12 @@ def _invariants(loop: Loop) -> set[Var]:
     invariant = set(loop.consts)
     for eqn in loop.body.eqns:
         pure = not compat.has_side_effects(eqn) and eqn.primitive.name != "rng_uniform"
-        if pure and invariant.issuperset(variables(eqn.invars)):
+        if pure and invariant.issuperset(variables(eqn.invars)) and not _holds_custom_vjp(eqn):
             invariant.update(eqn.outvars)
     return invariant
+
+
+def _holds_custom_vjp(eqn: JaxprEqn) -> bool:
+    """Its rule may clip, so it must see the cotangent of each trip and not their sum."""
+    nested = [eqn, *(inner for body in bodies(eqn) for inner, _ in walk(body))]
+    return any(each.primitive.name == "custom_vjp_call" for each in nested)

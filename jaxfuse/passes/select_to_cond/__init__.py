@@ -52,7 +52,7 @@ class _Rewriter:
 
     def visit(self, jaxpr: ClosedJaxpr, scope: Scope, depth: int = 1) -> ClosedJaxpr:
         graph = Graph(jaxpr)
-        planned = plan(graph, scope, self.context.platform, self.forced)
+        planned = plan(graph, scope, self.context, self.forced)
         for reason, index in planned.declined:
             self._decline(reason, graph.eqns[index])
         if not planned.moves:

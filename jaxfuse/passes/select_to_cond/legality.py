@@ -8,6 +8,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse import compat
 from jaxfuse.graph import Scope, bodies, is_array, variables, walk
 from jaxfuse.graph.folding import Constants
+from jaxfuse.passes.select_to_cond.derivatives import has_linear_vjp
 
 # These declare no effect, but the caller can count how often they run.
 _OBSERVABLE = frozenset({"buffer_callback", "pure_callback", "rng_uniform"})
@@ -28,6 +29,11 @@ class Obstacle(enum.Enum):
         "the predicate differs between devices, and the discarded work reads a value that they "
         "share, whose gradient is a collective",
         "cast the value with lax.pcast(..., to='varying') first, or use conditional_block",
+    )
+    CUSTOM_VJP = (
+        "a gradient may be taken outside, and a custom VJP in the discarded work may make "
+        "something of a zero cotangent",
+        "take the gradient inside the fused function, and call that directly",
     )
     ELEMENTWISE = (
         "the discarded work is only elementwise, and XLA fuses it with the select",
@@ -55,8 +61,13 @@ class Obstacle(enum.Enum):
     )
 
 
-def obstacle(eqn: JaxprEqn, pred: Var, scope: Scope, constants: Constants) -> Obstacle | None:
-    """What keeps the equation out of a `cond` on `pred`."""
+def obstacle(
+    eqn: JaxprEqn, pred: Var, scope: Scope, constants: Constants, differentiable: bool
+) -> Obstacle | None:
+    """What keeps the equation out of a `cond` on `pred`.
+
+    `differentiable` says that a transformation around the step may take its derivative.
+    """
     nested = [eqn, *(inner for body in bodies(eqn) for inner, _ in walk(body))]
     if compat.has_side_effects(eqn) or any(e.primitive.name in _OBSERVABLE for e in nested):
         return Obstacle.EFFECT
@@ -70,9 +81,12 @@ def obstacle(eqn: JaxprEqn, pred: Var, scope: Scope, constants: Constants) -> Ob
     if communicates and (divergent or not named <= _checked_axes(eqn, scope)):
         return Obstacle.COLLECTIVE
     for var in variables(eqn.invars) if divergent else ():
-        differentiable = is_array(var) and jnp.issubdtype(var.aval.dtype, jnp.inexact)
-        if differentiable and var not in constants and divergent - compat.varying_axes(var.aval):
+        inexact = is_array(var) and jnp.issubdtype(var.aval.dtype, jnp.inexact)
+        if inexact and var not in constants and divergent - compat.varying_axes(var.aval):
             return Obstacle.SHARED_VALUE
+    custom = (e for e in nested if e.primitive.name == "custom_vjp_call")
+    if differentiable and not all(map(has_linear_vjp, custom)):
+        return Obstacle.CUSTOM_VJP
     return None
 
 

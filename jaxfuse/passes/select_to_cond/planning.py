@@ -9,6 +9,7 @@ from jax.extend.core import Var
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from jaxfuse.context import Context
 from jaxfuse.graph import Graph, Scope, size
 from jaxfuse.graph.folding import find_constants
 from jaxfuse.passes.select_to_cond.legality import Obstacle, obstacle
@@ -43,10 +44,10 @@ class Plan:
     declined: tuple[tuple[Obstacle, int], ...] = ()
 
 
-def plan(graph: Graph, scope: Scope, platform: str, forced: bool) -> Plan:
+def plan(graph: Graph, scope: Scope, context: Context, forced: bool) -> Plan:
     if not (predicates := find_predicates(graph)):
         return Plan()
-    planner = _Planner(graph, scope, platform, forced, _SEARCH_BUDGET // len(predicates))
+    planner = _Planner(graph, scope, context, forced, _SEARCH_BUDGET // len(predicates))
     found = [move for predicate in predicates if (move := planner.consider(predicate))]
     moves = sorted(found, key=lambda move: -move.work)
     while entangled := _entangled(graph, moves):
@@ -57,9 +58,9 @@ def plan(graph: Graph, scope: Scope, platform: str, forced: bool) -> Plan:
 
 class _Planner:
     def __init__(
-        self, graph: Graph, scope: Scope, platform: str, forced: bool, budget: int
+        self, graph: Graph, scope: Scope, context: Context, forced: bool, budget: int
     ) -> None:
-        self._graph, self._scope, self._platform = graph, scope, platform
+        self._graph, self._scope, self._context = graph, scope, context
         self._forced, self._budget = forced, budget
         self._constants = find_constants(graph.jaxpr, {})
         self._claimed: set[int] = set()
@@ -74,7 +75,8 @@ class _Planner:
 
         @functools.cache
         def in_the_way(index: int) -> Obstacle | None:
-            return obstacle(graph.eqns[index], predicate.copies[0], self._scope, self._constants)
+            eqn, pred = graph.eqns[index], predicate.copies[0]
+            return obstacle(eqn, pred, self._scope, self._constants, self._context.nested)
 
         def movable(index: int) -> bool:
             return index not in self._claimed and in_the_way(index) is None
@@ -143,7 +145,7 @@ class _Planner:
     def _why_not(self, skipped: Iterable[int], outputs: Iterable[Var]) -> Obstacle | None:
         if self._forced:
             return None
-        return why_unprofitable(self._work(skipped), outputs, self._platform)
+        return why_unprofitable(self._work(skipped), outputs, self._context.platform)
 
     def _work(self, indices: Iterable[int]) -> int:
         return sum(unfused_work(self._graph.eqns[index]) for index in indices)
