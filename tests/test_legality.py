@@ -1,0 +1,102 @@
+"""Small steps that each come out wrong if one rule of a pass is dropped."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import assert_same, matches_jit, normal
+from jax import P, lax
+
+import jaxfuse
+
+X, W = normal(6, 3), normal(3, 3)
+SKIP = [jaxfuse.SelectToCond("always")]
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_discarded_loop_keeps_its_effects(flag):
+    calls = []
+
+    def layer(h, _):
+        jax.debug.callback(calls.append, h)
+        return h @ W, None
+
+    fun = lambda x, flag: jnp.where(flag, lax.scan(layer, x, length=2)[0], x)
+    jaxfuse.fuse(fun, passes=SKIP, strict=True)(X, flag)
+    jax.effects_barrier()
+    assert len(calls) == 2
+
+
+def test_a_custom_derivative_is_kept_where_its_function_is_zero():
+    gated = jax.custom_jvp(lambda gate, h: gate * h)
+    gated.defjvp(lambda primals, tangents: (gated(*primals), tangents[1]))
+    fun = lambda x, flag: gated(flag * (x @ W), x @ W.T).sum()
+    step = jaxfuse.fuse(fun, passes=SKIP, strict=True)
+    assert_same(jax.grad(step)(X, False), jax.grad(fun)(X, False))
+
+
+def test_zero_minus_a_value_is_not_that_value():
+    matches_jit(lambda x, flag: (flag * (x @ W) - x) @ W, X, False, passes=SKIP)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda h: lax.scan(lambda state, row: (jnp.tanh(state + row),) * 2, h[0] * 0, h)[1],
+        lambda h: lax.scan(lambda before, row: (row, before), W[0], h)[1],
+        jax.checkpoint(lambda h: (h * 0.9).sum(0).astype(jnp.int32)),
+    ],
+    ids=["a recurrence over the rows", "a delay by one row", "a truncated sum"],
+)
+def test_what_tiles_cannot_share(head):
+    fun = lambda x: (head(jnp.tanh(x @ W) + 1) ** 2).sum() + head(jnp.sin(x)).sum()
+    matches_jit(fun, normal(6, 3), passes=[jaxfuse.TileRows(3)])
+
+
+def test_a_product_of_two_reductions_counts_once(mesh):
+    @jax.shard_map(mesh=mesh, in_specs=P("d"), out_specs=P())
+    def fun(x):
+        add = lambda total, _: (total + lax.psum(x, "d") * lax.psum(x * x, "d"), None)
+        return lax.scan(add, jnp.zeros(x.shape), length=3)[0]
+
+    matches_jit(fun, normal(4), passes=[jaxfuse.CoalesceCollectives()])
+
+
+def test_an_update_waits_for_the_gradient_that_the_loop_carries():
+    def loss(stack, gain):
+        return lax.scan(lambda h, w: (jnp.tanh(gain * h @ w), None), X, stack)[0].sum()
+
+    def fun(stack, gain):
+        of_stack, of_gain = jax.grad(loss, (0, 1))(stack, gain)
+        return stack - of_stack * of_gain
+
+    matches_jit(fun, normal(4, 3, 3), jnp.float32(0.5), passes=[jaxfuse.ChainUpdates("early")])
+
+
+def test_a_branch_that_needs_the_one_before_gets_no_barrier():
+    def fun(x):
+        scaled = x * jnp.tanh(x @ x.T).mean()
+        return jnp.sin(scaled @ scaled.T).sum()
+
+    matches_jit(fun, normal(16, 2), passes=[jaxfuse.ReleaseBuffers("always")])
+
+
+def test_reordering_keeps_the_order_of_effects():
+    calls = []
+
+    def fun(x):
+        totals = [jnp.tanh(scale * x @ x.T).sum() for scale in (1, 2)]
+        for number in (1, 0):
+            jax.debug.callback(lambda _, n=number: calls.append(n), totals[number], ordered=True)
+        return totals
+
+    jaxfuse.fuse(fun, passes=[jaxfuse.ReleaseBuffers("always")], strict=True)(normal(16, 2))
+    jax.effects_barrier()
+    assert calls == [1, 0]
+
+
+def test_a_masked_cotangent_that_joins_a_whole_one_is_not_masked_again():
+    def loss(x):
+        root = jnp.sqrt(x * x + 1)
+        return (jnp.where(x > 0, root, 0) + jnp.sin(root)).sum()
+
+    matches_jit(jax.grad(loss), X, passes=[jaxfuse.SafeWhere()])
