@@ -14,21 +14,18 @@ from matplotlib.figure import Figure
 from benchmarks import workloads
 from benchmarks.measure import MIB, entrant, figures, fuse, jit, race
 
-LIMITS = (100, 120, 160, 420)
+LIMITS = (120, 160, 420)
 POLICIES = {"remat": None, "remat, dots_saveable": jax.checkpoint_policies.dots_saveable}
 
 
 def measure():
     """The peak in MiB and the time as a ratio to `jit`'s, by name for the rivals, else by limit."""
     step, *args = workloads.long_context()
-    steps = {"jit": jit(step)}
+    steps, states = {"jit": jit(step)}, {"jit": args[0]}
     for name, policy in POLICIES.items():
-        steps[name] = jit(workloads.long_context(nn.remat(workloads.Block, policy=policy))[0])
-    # A rematted block has another name, so each rival brings its own parameters.
-    states = {
-        name: workloads.long_context(nn.remat(workloads.Block))[1] if name in POLICIES else args[0]
-        for name in steps
-    }
+        # A rematted block has another name, so each rival brings its own parameters.
+        rival, states[name], _ = workloads.long_context(nn.remat(workloads.Block, policy=policy))
+        steps[name] = jit(rival)
     peaks = {name: figures(steps[name], states[name], args[1]).peak_bytes for name in steps}
     for limit in sorted({*(size * MIB for size in LIMITS), *(peaks[name] for name in POLICIES)}):
         steps[limit], states[limit], peaks[limit] = fuse(step, memory_limit=limit), args[0], limit

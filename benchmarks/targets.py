@@ -140,7 +140,7 @@ def two_processes():
 @benchmark
 def first_call():
     def seconds(depth):
-        step, *args = workloads.training(*workloads.language_model(64, depth, 2, 16))
+        step, *args = workloads.training(*workloads.language_model(64, depth, 2, 16, abstract=True))
         fused, spans = fuse(step), []
         jax.clear_caches()
         # The second step finds the trace cached, so it is the rewriting alone.

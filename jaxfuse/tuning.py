@@ -114,7 +114,7 @@ def tune(fun: Callable[..., Any], *args: Any, **fuse_options: Any) -> Tuning:
         With several processes, call it in all of them: each gets the choice of process 0.
     """
     if isinstance(fun, Fused):
-        fun, fuse_options = fun._fun, fun._options | fuse_options
+        return tune(fun._fun, *args, **fun._options | fuse_options)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(args)):
         raise TypeError("tune runs the function, so args must be arrays, not shapes. Try explain.")
     checked: Any = fuse(fun, **fuse_options)

@@ -19,6 +19,7 @@ from jaxfuse.passes.chain_updates.units import find_units
 _LEAST_GRADIENTS = 32 << 20
 # Work this cheap takes less time to do again than its result takes to store and load.
 _FREE_FLOPS_PER_BYTE = 8
+_FORCE = 'order="early" moves them anyway'
 _UNBLOCK = "an update that needs only its own layer's gradient can run inside the backward loop"
 
 
@@ -75,7 +76,7 @@ class ChainUpdates:
         if not plan.gradients:
             return graph
         if self.order == "auto" and (loss := _why_it_loses(plan, scope, context)):
-            context.declined(f"stacked updates stay after the loop: {loss}", loop)
+            context.declined(f"stacked updates stay after the loop: {loss}", loop, _FORCE)
             return graph
         if slimmer := next(plan_stacked(graph, plan.loop, _FREE_FLOPS_PER_BYTE), None):
             freed = format_bytes(slimmer.freed_bytes)

@@ -28,6 +28,7 @@ from jaxfuse.passes.tile_rows.sharding import Shardings, shard_by_shard
 
 # A program with several separate stretches has at most this many tiled.
 _MOST_STRETCHES = 4
+_FORCE = "TileRows(tiles=N) tiles anyway"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,8 @@ def _tile(jaxpr: ClosedJaxpr, scope: Scope, tiles: int | None, context: Context)
     timeline = Timeline(Graph(jaxpr))
     if tiles is None and timeline.peak < LEAST_PEAK:
         if not scope.parents:
-            context.declined(f"the temporaries are under {format_bytes(LEAST_PEAK)} (estimated)")
+            reason = f"the temporaries are under {format_bytes(LEAST_PEAK)} (estimated)"
+            context.declined(reason, hint=_FORCE)
         return jaxpr
 
     untiled = timeline.graph.producer.keys()
@@ -91,7 +93,10 @@ def _tile(jaxpr: ClosedJaxpr, scope: Scope, tiles: int | None, context: Context)
             return jaxpr
         if not best.is_possible or tiles is None or scope.within("scan", "while", "cond", "remat2"):
             if not _report_mixers(best, context):
-                context.declined("no stretch of independent rows would lower the peak enough")
+                context.declined(
+                    "no stretch of independent rows would lower the peak enough",
+                    hint=None if tiles else _FORCE,
+                )
             return jaxpr
     for _ in range(_MOST_STRETCHES):
         jaxpr = _rewrite(best, context)
