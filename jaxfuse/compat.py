@@ -203,17 +203,27 @@ def optimization_barrier(values: Sequence[Any]) -> list[Any]:
 
     Before 0.12 that would make all values vary over the same axes, so there each kind gets its own.
     """
+    if JAX_VERSION >= (0, 12):
+        return jax.lax.optimization_barrier(list(values)) if values else []
     kinds: dict[Any, list[int]] = {}
     for index, value in enumerate(values):
-        kind = varying_axes(jax.typeof(value)) if JAX_VERSION < (0, 12) else None
-        kinds.setdefault(kind, []).append(index)
+        kinds.setdefault(varying_axes(jax.typeof(value)), []).append(index)
     results = list(values)
     for indices in kinds.values():
-        for index, result in zip(
-            indices, jax.lax.optimization_barrier([values[i] for i in indices])
-        ):
+        for index, result in zip(indices, _primal_barrier(*(values[i] for i in indices))):
             results[index] = result
     return results
+
+
+@jax.custom_jvp
+def _primal_barrier(*values: Any) -> tuple[Any, ...]:
+    """Before 0.12 a barrier turns absent tangents into zeros, and 0 * inf is NaN. These go round."""
+    return jax.lax.optimization_barrier(values)
+
+
+_primal_barrier.defjvp(
+    lambda values, tangents: (_primal_barrier(*values), tuple(tangents)), symbolic_zeros=True
+)
 
 
 def remat_like(eqn: JaxprEqn, fun: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
@@ -452,7 +462,7 @@ def dispatcher(jitted: Any, first_call: Callable[[Call], tuple[Any, Any]]) -> Ca
         result, fast_path = first_call(Call(jitted, args, kwargs))
         return result, *fast_path
 
-    return _jax.pjit(
+    dispatching: Any = _jax.pjit(
         getattr(fun, "__name__", "fused"),
         fun,
         cache_miss,
@@ -463,3 +473,5 @@ def dispatcher(jitted: Any, first_call: Callable[[Call], tuple[Any, Any]]) -> Ca
         pxla.cc_shard_arg,
         _jax.PjitFunctionCache(),
     )
+    dispatching._fun = fun  # What `debug_nans` runs again to find the line at fault.
+    return dispatching

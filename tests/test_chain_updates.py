@@ -49,7 +49,7 @@ def test_after_backward_chains_the_updates_in_gradient_order():
     step, *args = workloads.training(unrolled_loss, layers(), X)
     graph = Graph(matches_jit(step, *args, passes=AFTER).trace(*args).jaxpr)
     backward = {i for i, eqn in enumerate(graph.eqns) if compat.is_backward(eqn)}
-    first_barrier = next(i for i, e in enumerate(graph.eqns) if "barrier" in e.primitive.name)
+    first_barrier = next(i for i, e in enumerate(graph.eqns) if "barrier" in str(e))
     assert backward < graph.ancestors([first_barrier])
     updated = [graph.producer[var] for var in graph.outvars[:4]]
     assert updated == sorted(updated, reverse=True)

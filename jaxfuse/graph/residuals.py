@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
+import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 from scipy import sparse
@@ -33,7 +34,9 @@ def can_repeat(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     if name in primitives.CUSTOM_DERIVATIVES and not eqn.effects:
         return all(can_repeat(inner) for body in bodies(eqn) for inner in body.eqns)
-    return not eqn.effects and (has_rule(eqn) or name in _RANDOM)
+    # The checker of keys would take a repeated draw for a key that is used twice.
+    draws_again = name in _RANDOM and not jax.config.jax_debug_key_reuse
+    return not eqn.effects and (has_rule(eqn) or draws_again)
 
 
 def cheapest_cut(

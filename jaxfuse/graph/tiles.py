@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
@@ -204,7 +205,10 @@ def empty_total(var: Var, part: Part) -> Any:
         fill = ~jnp.zeros((), dtype)
     elif part in (Partial.MAX, Partial.MIN):
         if jnp.issubdtype(dtype, jnp.inexact):
-            limits: Any = (-jnp.inf, jnp.inf)
+            # Some 8-bit floats have no infinity.
+            has_infinity = np.isinf(np.array(np.inf).astype(dtype))
+            highest = np.inf if has_infinity else float(jnp.finfo(dtype).max)
+            limits: Any = (-highest, highest)
         else:
             limits = (
                 (False, True)

@@ -93,8 +93,11 @@ def plan(graph: Graph, effort: float) -> list[Segment]:
         if not level or not needed:
             continue
         cut = cheapest_cut(graph, piece, needed, _FLOPS_PER_BYTE[level], free, pinned)
-        dropped = [var for var in needed if graph.producer[var] in set(cut.repeated)]
-        readers = sorted({i for var in dropped for i in graph.consumers(var)} & backward)
+        repeated = set(cut.repeated)
+        dropped = [var for var in needed if graph.producer[var] in repeated]
+        # A piece may span an earlier gradient, whose backward pass can't wait for all of it.
+        reading = {i for var in dropped for i in graph.consumers(var)} & backward
+        readers = sorted(i for i in reading if i > cut.repeated[-1])
         freed = sum(map(nbytes, needed)) - sum(nbytes(v) for v in cut.stored if v not in free)
         if freed > 0 and readers and (trigger := _cotangent_at(graph, backward, readers[0])):
             segments.append(Segment(cut, dropped, readers, trigger, freed))
