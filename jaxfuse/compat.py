@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jax._src import config, core, dispatch, effects, pjit, source_info_util, stages, tree_util
+from jax._src import config, core, effects, pjit, source_info_util, stages, tree_util
 from jax._src import shard_map as shard_map_lib
 from jax._src.interpreters import ad, mlir, pxla
 from jax._src.interpreters import partial_eval as pe
@@ -379,7 +379,7 @@ class Call:
 
     def devices(self) -> tuple[Any, ...] | None:
         """Where the call will run, or `None` if only an abstract mesh is known."""
-        inner = [s for s, _ in dispatch.get_intermediate_shardings(self.program.jaxpr.jaxpr)]
+        inner = _inner_shardings(self.program.jaxpr.jaxpr)
         shardings: list[Any] = [
             s for s in (*self.in_shardings, *self.out_shardings, *inner) if _placed(s)
         ]
@@ -419,6 +419,21 @@ class Call:
             executable, tree, inputs, outputs, jaxpr.effects, jaxpr.consts, profiler, hoisted
         )
         return result, (fast_path, pjit._need_to_rebuild_with_fdo(profiler))
+
+
+@weakref_lru_cache
+def _inner_shardings(jaxpr: Jaxpr) -> tuple[Sharding, ...]:
+    """The distinct shardings on real devices that the equations state, at any depth."""
+    stated: list[Any] = []
+    for eqn in jaxpr.eqns:
+        for name in ("in_shardings", "out_shardings", "devices"):
+            stated += value if isinstance(value := eqn.params.get(name), tuple) else ()
+        stated.append(eqn.params.get("sharding"))
+        if isinstance(mesh := eqn.params.get("mesh"), jax.sharding.Mesh):
+            stated.append(jax.NamedSharding(mesh, jax.P()))
+        for body in core.jaxprs_in_params(eqn.params):
+            stated += _inner_shardings(body)
+    return tuple(dict.fromkeys(s for s in stated if _placed(s) and s._is_concrete))
 
 
 def _placed(sharding: Any) -> Sharding | None:

@@ -5,7 +5,7 @@ import numpy as np
 from jax.extend.core import Var
 
 from jaxfuse import compat
-from jaxfuse.graph import bodies, primitives
+from jaxfuse.graph import bodies, is_array, primitives
 
 
 def _broadcast(x, shape, broadcast_dimensions, **_):
@@ -85,7 +85,7 @@ def _apply(eqn, args):
         return evaluate(bodies(eqn)[0], args)
     if name == "optimization_barrier":
         return args
-    if name not in _IN_NUMPY:
+    if name not in _IN_NUMPY or not all(map(is_array, (*eqn.invars, *eqn.outvars))):
         return compat.bind(eqn, args)
     arrays = [np.asarray(arg, atom.aval.dtype) for arg, atom in zip(args, eqn.invars)]
     widened = [x.astype(np.float32) if x.dtype.name.endswith("float16") else x for x in arrays]

@@ -130,7 +130,8 @@ class NnxLayers(nnx.Module):
 
 
 def test_nnx_layers_match_jit():
-    graph, params, rest = nnx.split(nnx.eval_shape(NnxLayers), nnx.Param, ...)
+    # Not abstractly: some versions keep `WeightNorm`'s scales outside the Variables.
+    graph, params, rest = nnx.split(NnxLayers(), nnx.Param, ...)
 
     def forward(params, rest, x, key):
         model = nnx.merge(graph, params, rest, copy=True)

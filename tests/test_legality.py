@@ -7,6 +7,7 @@ from helpers import assert_same, matches_jit, normal
 from jax import P, lax
 
 import jaxfuse
+from jaxfuse.graph.residuals import can_repeat
 
 X, W = normal(6, 3), normal(3, 3)
 SKIP = [jaxfuse.SelectToCond("always")]
@@ -100,3 +101,27 @@ def test_a_masked_cotangent_that_joins_a_whole_one_is_not_masked_again():
         return (jnp.where(x > 0, root, 0) + jnp.sin(root)).sum()
 
     matches_jit(jax.grad(loss), X, passes=[jaxfuse.SafeWhere()])
+
+
+def test_a_loop_that_is_fed_zeros_keeps_its_start():
+    def fun(x, flag):
+        step = lambda total, row: (total @ W + row, None)
+        return lax.scan(step, x[0], flag * jnp.tanh(x @ W))[0] @ W
+
+    matches_jit(fun, X, False, passes=SKIP)
+
+
+def test_a_discarded_read_of_a_ref_keeps_its_place():
+    def fun(x, flag):
+        ref = jax.new_ref(x)
+        layer = jax.ref.swap(ref, ..., 2 * x) @ W
+        return jnp.where(flag, layer, x), ref[...]
+
+    matches_jit(fun, X, False, passes=SKIP)
+
+
+def test_a_custom_vjp_is_not_repeated():
+    clip = jax.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
+    [rule], [sine] = (jax.make_jaxpr(fun)(X).eqns for fun in (clip, lax.sin))
+    assert can_repeat(sine) and not can_repeat(rule)

@@ -9,7 +9,6 @@ from jax.extend.core import JaxprEqn, Var
 from scipy import sparse
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
-from jaxfuse.graph import primitives
 from jaxfuse.graph.bodies import bodies
 from jaxfuse.graph.costs import flops, nbytes, size
 from jaxfuse.graph.dependencies import Graph, variables
@@ -32,7 +31,8 @@ class Cut:
 def can_repeat(eqn: JaxprEqn) -> bool:
     """Whether the equation is known to do nothing but give the same result again."""
     name = eqn.primitive.name
-    if name in primitives.CUSTOM_DERIVATIVES and not eqn.effects:
+    # A custom VJP may clip, so an outer gradient must not reach it in two halves.
+    if name == "custom_jvp_call" and not eqn.effects:
         return all(can_repeat(inner) for body in bodies(eqn) for inner in body.eqns)
     # The checker of keys would take a repeated draw for a key that is used twice.
     draws_again = name in _RANDOM and not jax.config.jax_debug_key_reuse
