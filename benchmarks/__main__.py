@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib
 import sys
 
 import jax
@@ -20,7 +21,7 @@ def main():
     print(f"{'':53} {'jit':>9} {'fuse':>9} {'ratio':>7}  target")
     missed = False
     for name in names:
-        if name.startswith("h100") and (absent := missing_compiler()):
+        if absent := missing_for(name):
             print(f"{name:18} skipped: {absent}")
             continue
         for result in BENCHMARKS[name]():
@@ -31,11 +32,16 @@ def main():
     sys.exit(missed)
 
 
-def missing_compiler():
+def missing_for(name):
     try:
-        jaxfuse.offline_devices("h100")
+        if name.startswith("h100"):
+            jaxfuse.offline_devices("h100")
+        elif name.startswith("nnx"):
+            importlib.import_module("flax.nnx")
     except jaxfuse.JaxfuseError:
         return "needs the extra 'offline'"
+    except ImportError:
+        return "this release of Flax can't import NNX on this release of JAX"
 
 
 if __name__ == "__main__":

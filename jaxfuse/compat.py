@@ -38,6 +38,7 @@ cache_by_jaxpr = weakref_lru_cache
 CPU_KEEPS_BARRIERS = JAX_VERSION >= (0, 12)
 # Before this, a Mosaic GPU kernel can't update its operands in place.
 HAS_MOSAIC_GPU = JAX_VERSION >= (0, 11, 2)
+HAS_TRITON = JAX_VERSION < (0, 12, 2)
 
 # Jaxprs. From 0.11 on, `ClosedJaxpr` and `Jaxpr` are one class.
 
@@ -415,9 +416,10 @@ class Call:
         result, outputs, tree, inputs, jaxpr, executable, profiler, hoisted = pjit._run_python_pjit(
             traced, list(leaves), self._jitted._fun, self._args, self._kwargs
         )
-        fast_path = pjit._get_fastpath_data(
-            executable, tree, inputs, outputs, jaxpr.effects, jaxpr.consts, profiler, hoisted
-        )
+        rest = [profiler, hoisted]
+        if JAX_VERSION < (0, 12, 2):
+            rest.insert(0, jaxpr.consts)
+        fast_path = pjit._get_fastpath_data(executable, tree, inputs, outputs, jaxpr.effects, *rest)
         return result, (fast_path, pjit._need_to_rebuild_with_fdo(profiler))
 
 

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import jax
 from jax.experimental import topologies
 
 from jaxfuse.arguments import check_count
@@ -65,7 +64,7 @@ def _devices(model: str, count: int) -> tuple[Any, ...]:
     except RuntimeError as error:
         raise JaxfuseError(
             "offline_devices needs JAX's CUDA compiler, which runs on Linux. Install it with\n"
-            f'  pip install "jax-cuda13-plugin=={jax.__version__}" nvidia-cuda-nvcc\n'
+            '  pip install "jax[cuda13-local]" nvidia-cuda-nvcc\n'
             f"and, on a machine without a GPU, set JAX_PLATFORMS=cpu. JAX said: {error}"
         ) from error
     _memory_of.update(dict.fromkeys(topology.devices, memory))

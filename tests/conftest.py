@@ -14,6 +14,11 @@ import jaxfuse
 jax.config.update("jax_num_cpu_devices", 8)
 
 
+def pytest_itemcollected(item):
+    if "h100s" in item.fixturenames:
+        item.extra_keyword_matches.add("offline")  # For `pytest -k offline`.
+
+
 @pytest.fixture
 def mesh():
     """Four CPU devices along the axis "d"."""

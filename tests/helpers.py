@@ -3,10 +3,21 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxfuse
+from jaxfuse import compat
 from jaxfuse.graph import walk
 from jaxfuse.tolerance import first_difference
+
+needs_mosaic = pytest.mark.skipif(not compat.HAS_MOSAIC_GPU, reason="needs in-place Mosaic GPU")
+needs_triton = pytest.mark.skipif(not compat.HAS_TRITON, reason="this JAX has no Pallas Triton")
+TRITON = pytest.param("triton", marks=needs_triton)
+
+
+def import_nnx():
+    reason = "this release of Flax can't import NNX on this release of JAX"
+    return pytest.importorskip("flax.nnx", reason=reason, exc_type=ImportError)
 
 
 def normal(*shape, seed=0, dtype=jnp.float32):

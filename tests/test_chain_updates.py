@@ -5,8 +5,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
-from helpers import count, equations, findings, matches_jit, messages, normal
+from helpers import count, equations, findings, import_nnx, matches_jit, messages, normal
 from jax import lax
 
 import jaxfuse
@@ -119,6 +118,7 @@ def test_linen_scan_on_any_axis(axis):
 
 
 def test_nnx_scan():
+    nnx = import_nnx()
     stacked = nnx.vmap(lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)))
     graph, params = nnx.split(stacked(jax.random.split(jax.random.key(0), 3)))
     forward = nnx.scan(

@@ -3,6 +3,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from helpers import import_nnx
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").rglob("*.md")])
@@ -19,6 +20,8 @@ def test_examples_run(page, h100s):
     for example in examples(page):
         if "offline_devices" in example:
             h100s()
+        if "nnx" in example:
+            import_nnx()
         exec(compile(example, str(page), "exec"), scope)
     assert "jaxfuse" in "".join(examples(page))
 

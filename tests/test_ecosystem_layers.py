@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from ecosystem import trains_like_jit
-from flax import nnx
-from helpers import normal
+from helpers import import_nnx, normal
 
 # Examples, positions and features. Equinox's convolutions take the positions for channels.
 BATCH = normal(16, 4, 4)
@@ -93,43 +92,44 @@ def test_linen_layers_match_jit():
     check(forward, variables.pop("params"), variables)
 
 
-class NnxLayers(nnx.Module):
-    def __init__(self):
-        rngs = {"rngs": nnx.Rngs(0)}
-        self.first, self.embed = nnx.Linear(4, 4, **rngs), nnx.Embed(5, 3, **rngs)
-        self.spectral = nnx.SpectralNorm(nnx.Linear(4, 3, **rngs), **rngs)
-        self.gru, self.lstm = nnx.GRUCell(4, 4, **rngs), nnx.LSTMCell(4, 4, **rngs)
-        directions = nnx.OptimizedLSTMCell(4, 2, **rngs), nnx.SimpleCell(4, 2, **rngs)
-        layers = [
-            nnx.Sequential(nnx.LinearGeneral(4, (2, 3), **rngs), nnx.PReLU()),
-            nnx.Einsum("bij,jk->bik", (4, 3), **rngs),
-            nnx.LoRALinear(4, 3, lora_rank=2, **rngs),
-            nnx.Conv(4, 4, (3,), feature_group_count=2, **rngs),
-            nnx.ConvTranspose(4, 2, (2,), (2,), **rngs),
-            nnx.BatchNorm(4, **rngs),
-            nnx.LayerNorm(4, **rngs),
-            nnx.RMSNorm(4, **rngs),
-            nnx.GroupNorm(4, 2, **rngs),
-            nnx.InstanceNorm(4, **rngs),
-            nnx.WeightNorm(nnx.Linear(4, 3, **rngs), **rngs),
-            nnx.Dropout(0.5, **rngs),
-            nnx.MultiHeadAttention(2, 4, decode=False, **rngs),
-            nnx.Bidirectional(*(nnx.RNN(cell, **rngs) for cell in directions), **rngs),
-        ]
-        self.layers = nnx.List(layers)
-
-    def __call__(self, x):
-        x = self.first(x)
-        return [
-            *(layer(x) for layer in self.layers),
-            self.gru(x, x)[1],
-            self.lstm((x, x), x)[1],
-            self.spectral(x, update_stats=True),
-            self.embed(tokens(x)),
-        ]
-
-
 def test_nnx_layers_match_jit():
+    nnx = import_nnx()
+
+    class NnxLayers(nnx.Module):
+        def __init__(self):
+            rngs = {"rngs": nnx.Rngs(0)}
+            self.first, self.embed = nnx.Linear(4, 4, **rngs), nnx.Embed(5, 3, **rngs)
+            self.spectral = nnx.SpectralNorm(nnx.Linear(4, 3, **rngs), **rngs)
+            self.gru, self.lstm = nnx.GRUCell(4, 4, **rngs), nnx.LSTMCell(4, 4, **rngs)
+            directions = nnx.OptimizedLSTMCell(4, 2, **rngs), nnx.SimpleCell(4, 2, **rngs)
+            layers = [
+                nnx.Sequential(nnx.LinearGeneral(4, (2, 3), **rngs), nnx.PReLU()),
+                nnx.Einsum("bij,jk->bik", (4, 3), **rngs),
+                nnx.LoRALinear(4, 3, lora_rank=2, **rngs),
+                nnx.Conv(4, 4, (3,), feature_group_count=2, **rngs),
+                nnx.ConvTranspose(4, 2, (2,), (2,), **rngs),
+                nnx.BatchNorm(4, **rngs),
+                nnx.LayerNorm(4, **rngs),
+                nnx.RMSNorm(4, **rngs),
+                nnx.GroupNorm(4, 2, **rngs),
+                nnx.InstanceNorm(4, **rngs),
+                nnx.WeightNorm(nnx.Linear(4, 3, **rngs), **rngs),
+                nnx.Dropout(0.5, **rngs),
+                nnx.MultiHeadAttention(2, 4, decode=False, **rngs),
+                nnx.Bidirectional(*(nnx.RNN(cell, **rngs) for cell in directions), **rngs),
+            ]
+            self.layers = nnx.List(layers)
+
+        def __call__(self, x):
+            x = self.first(x)
+            return [
+                *(layer(x) for layer in self.layers),
+                self.gru(x, x)[1],
+                self.lstm((x, x), x)[1],
+                self.spectral(x, update_stats=True),
+                self.embed(tokens(x)),
+            ]
+
     # Not abstractly: some versions keep `WeightNorm`'s scales outside the Variables.
     graph, params, rest = nnx.split(NnxLayers(), nnx.Param, ...)
 

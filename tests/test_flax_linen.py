@@ -1,4 +1,6 @@
 import contextlib
+import subprocess
+import sys
 from typing import Any
 
 import flax.linen as nn
@@ -160,3 +162,11 @@ def test_orbax_checkpoint_moves_between_jit_and_jaxfuse(tmp_path, mesh, jit_firs
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "saved", fresh())
     assert_same(losses + run(after, restored, 2)[1], run(jitted, fresh(), 4)[1])
+
+
+def test_linen_needs_no_nnx():
+    program = (
+        "import sys, jaxfuse; assert jaxfuse.flax.train_step(lambda x: x + 1)(1) == 2; "
+        "assert 'flax.nnx' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
-from helpers import assert_same, normal
+from helpers import assert_same, import_nnx, normal
 from jax.sharding import NamedSharding
 
 from jaxfuse.flax import train_step
 
+nnx = import_nnx()
 X = normal(8, 4)
 TX = optax.sgd(0.1, momentum=0.9)
 fused = train_step(strict=True)

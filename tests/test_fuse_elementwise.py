@@ -7,7 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_same, count, equations, matches_jit, messages, normal
+from helpers import (
+    TRITON,
+    assert_same,
+    count,
+    equations,
+    matches_jit,
+    messages,
+    needs_triton,
+    normal,
+)
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import jaxpr_as_fun
@@ -15,15 +24,16 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxfuse
+from jaxfuse import compat
 from jaxfuse.graph import Graph
 from jaxfuse.kernels.build import build
-from jaxfuse.kernels.triton import Triton
+from jaxfuse.kernels.mosaic import Mosaic
 from jaxfuse.passes.fuse_elementwise import FuseElementwise
 from jaxfuse.passes.fuse_elementwise.planning import plan
 from jaxfuse.report.hlo import read_figures
 
 KERNEL = "elementwise_kernel"
-both_backends = pytest.mark.parametrize("backend", ["mosaic", "triton"])
+both_backends = pytest.mark.parametrize("backend", ["mosaic", TRITON])
 
 
 def interpreted(backend="auto", **options):
@@ -75,7 +85,10 @@ def test_leaves_of_any_shape_share_a_launch(backend):
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [*((name, "auto") for name in ("sgd", "adam", "adamw", "lion", "rmsprop")), ("lion", "triton")],
+    [
+        *((name, "auto") for name in ("sgd", "adam", "adamw", "lion", "rmsprop")),
+        pytest.param("lion", "triton", marks=needs_triton),
+    ],
 )
 def test_optimizers(name, backend):
     tx = getattr(optax, name)(0.1)
@@ -141,23 +154,29 @@ def test_a_path_through_another_equation_splits_a_chain():
 
 def test_a_missing_primitive_splits_a_chain():
     fun, x = lambda x: chain(jnp.expm1(chain(x))), normal(5)
-    check(fun, x, kernels=1, backend="triton")
+    check(lambda x: chain(jnp.exp(chain(x))), x, kernels=1, backend="mosaic")
     fused = check(fun, x, kernels=2, backend="mosaic")
     assert "split at expm1" in messages(fused, x, kind="declined")
 
 
+def test_triton_takes_what_mosaic_lacks_or_is_declined_where_jax_has_none():
+    fun, x = lambda x: chain(jnp.expm1(chain(x))), normal(5)
+    fused = check(fun, x, kernels=int(compat.HAS_TRITON), backend="triton")
+    assert ("Triton" in messages(fused, x, kind="declined")) != compat.HAS_TRITON
+
+
 def test_a_group_that_fails_is_left_out_alone(monkeypatch):
-    store = Triton.store
+    store = Mosaic.store
 
     def no_integers(self, ref, start, block):
         if block.dtype == jnp.int32:
             raise NotImplementedError("no integers")
         store(self, ref, start, block)
 
-    monkeypatch.setattr(Triton, "store", no_integers)
+    monkeypatch.setattr(Mosaic, "store", no_integers)
     build.cache_clear()
     args = normal(5), jnp.arange(5)
-    fused = check(lambda x, n: (chain(x), n * 2 + 1), *args, kernels=1, backend="triton")
+    fused = check(lambda x, n: (chain(x), n * 2 + 1), *args, kernels=1, backend="mosaic")
     assert "no integers" in messages(fused, *args, kind="declined")
 
 

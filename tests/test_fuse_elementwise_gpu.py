@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from helpers import count, matches_jit, messages, normal
+from helpers import TRITON, count, matches_jit, messages, needs_mosaic, normal
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -22,9 +22,8 @@ from jaxfuse.report.hlo import read_figures
 
 KERNEL = "elementwise_kernel"
 OPTIMIZERS = "sgd", "adam", "adamw", "lion", "rmsprop"
-needs_mosaic = pytest.mark.skipif(not compat.HAS_MOSAIC_GPU, reason="needs in-place Mosaic GPU")
 both_backends = pytest.mark.parametrize(
-    "backend", [pytest.param("mosaic", marks=needs_mosaic), "triton"]
+    "backend", [pytest.param("mosaic", marks=needs_mosaic), TRITON]
 )
 
 
@@ -123,14 +122,18 @@ def test_the_back_end_follows_the_device():
     gpu = lambda capability: types.SimpleNamespace(compute_capability=capability, device_kind="X")
     newest = Mosaic if compat.HAS_MOSAIC_GPU else Triton
     assert type(choose_backend("auto", False, gpu("10.0"))) is newest
-    assert type(choose_backend("auto", False, gpu("8.0"))) is Triton
+    if compat.HAS_TRITON:
+        assert type(choose_backend("auto", False, gpu("8.0"))) is Triton
+    else:
+        with pytest.raises(Unsupported, match="Triton"):
+            choose_backend("auto", False, gpu("8.0"))
     for name, capability in [("mosaic", "8.0"), ("auto", "7.5"), ("auto", "gfx942")]:
         with pytest.raises(Unsupported):
             choose_backend(name, False, gpu(capability))
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
-@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("backend", ["auto", TRITON])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers_on_a_gpu(name, backend):
     tx = getattr(optax, name)(0.1)

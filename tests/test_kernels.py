@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import needs_mosaic, needs_triton
 
-from jaxfuse import compat
 from jaxfuse.kernels import blocks, operations
 from jaxfuse.kernels.build import build
 from jaxfuse.kernels.generate import run_group
@@ -17,7 +17,7 @@ from jaxfuse.kernels.triton import Triton
 
 F32, BF16, I32, BOOL = map(np.dtype, ("float32", jnp.bfloat16, "int32", "bool"))
 H100 = "NVIDIA H100 80GB HBM3"
-needs_mosaic = pytest.mark.skipif(not compat.HAS_MOSAIC_GPU, reason="needs in-place Mosaic GPU")
+TRITON = pytest.param(Triton, marks=needs_triton)
 
 # new = x * rate + y; the results are new and new > 0.5, and new is summed.
 AXPY = Formula(
@@ -63,7 +63,7 @@ def types(arguments):
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments]
 
 
-@pytest.mark.parametrize("backend", [Mosaic, Triton])
+@pytest.mark.parametrize("backend", [Mosaic, TRITON])
 def test_interpreted(backend):
     group, arguments, expected = axpy(SHAPES)
     check(group, backend(interpret=True), arguments, expected)
@@ -79,7 +79,7 @@ def test_the_real_mosaic_launch_under_mosaics_own_interpreter(monkeypatch):
     check(group, Mosaic(interpret=False), arguments, expected)
 
 
-@pytest.mark.parametrize("backend", [pytest.param(Mosaic, marks=needs_mosaic), Triton])
+@pytest.mark.parametrize("backend", [pytest.param(Mosaic, marks=needs_mosaic), TRITON])
 def test_lowers_for_cuda(backend):
     group, arguments, _ = axpy(SHAPES)
     assert group.name in str(build(group, backend(False, H100), *types(arguments)))

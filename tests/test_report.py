@@ -109,5 +109,5 @@ def test_offline_devices_names_the_known_models_and_the_missing_compiler(monkeyp
         raise RuntimeError("no compiler for cuda")
 
     monkeypatch.setattr(offline.topologies, "get_topology_desc", absent)
-    with pytest.raises(jaxfuse.JaxfuseError, match=r"pip install .*jax-cuda13-plugin"):
+    with pytest.raises(jaxfuse.JaxfuseError, match=r"pip install .*cuda13"):
         jaxfuse.offline_devices(" H100", 3)

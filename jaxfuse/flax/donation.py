@@ -7,31 +7,36 @@ import jax
 from flax.training.train_state import TrainState
 
 from jaxfuse import compat
-from jaxfuse.flax.packing import Packed
 from jaxfuse.state import Match
 
 
-def flax_state(call: compat.Call, matches: list[Match]) -> list[Match]:
-    """Leaves out parameters that only have gradients returned, and a batch with its prediction."""
-    owners = list(_owners(call.in_tree))
+def flax_state(
+    call: compat.Call, matches: list[Match], in_place: tuple[type, ...] = ()
+) -> list[Match]:
+    """Leaves out parameters that only have gradients returned, and a batch with its prediction.
+
+    `in_place` are the kinds of node that always come back updated.
+    """
+    kinds = (TrainState, *in_place)
+    owners = list(_owners(call.in_tree, kinds))
     if not any(owners):
         return matches
-    returns_state = TrainState in _owners(call.out_tree)
+    returns_state = TrainState in _owners(call.out_tree, kinds)
 
     def is_state(inputs: range) -> bool:
         if owners[inputs[0]] is TrainState:
             return returns_state
-        return owners[inputs[0]] is Packed or len(inputs) > 1
+        return owners[inputs[0]] in in_place or len(inputs) > 1
 
     return [match for match in matches if is_state(match[0])]
 
 
-def _owners(tree: Any) -> Iterator[type | None]:
-    """For each leaf of a tree structure, the kind of Flax state that it lies in."""
+def _owners(tree: Any, kinds: tuple[type, ...]) -> Iterator[type | None]:
+    """For each leaf of a tree structure, which of these kinds of node it lies in."""
     kind, _ = tree.node_data() or (object, None)
-    owner = next((each for each in (TrainState, Packed) if issubclass(kind, each)), None)
+    owner = next((each for each in kinds if issubclass(kind, each)), None)
     if owner or jax.tree_util.treedef_is_leaf(tree):
         yield from [owner] * tree.num_leaves
     else:
         for child in tree.children():
-            yield from _owners(child)
+            yield from _owners(child, kinds)

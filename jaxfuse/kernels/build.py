@@ -30,6 +30,8 @@ def choose_backend(name: str, interpret: bool, device: Any) -> Backend:
     generation = int(major) if major.isdigit() else None
     runs_mosaic = compat.HAS_MOSAIC_GPU and (generation is None or generation >= _HOPPER)
     chosen = Mosaic if name == "mosaic" or (name == "auto" and runs_mosaic) else Triton
+    if chosen is Triton and not compat.HAS_TRITON:
+        raise Unsupported("Triton kernels, which GPUs before Hopper need, ended with JAX 0.12.1")
     if interpret:
         return chosen(interpret=True)
     if generation is None or generation < _AMPERE:

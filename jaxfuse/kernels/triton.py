@@ -1,15 +1,19 @@
 """The Triton back end, for GPUs before Hopper and for JAX without in-place Mosaic kernels."""
 
+import importlib
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
 
+from jaxfuse import compat
 from jaxfuse.kernels import blocks
 from jaxfuse.kernels.backend import Backend, Launch, Ref, pallas_call
 from jaxfuse.kernels.group import Shape
+
+if compat.HAS_TRITON:
+    pltriton = importlib.import_module("jax.experimental.pallas.triton")
 
 _WARPS = 4
 _BLOCK = 1024

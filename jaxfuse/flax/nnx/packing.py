@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 from jax.tree_util import GetAttrKey
 
-from jaxfuse.flax.shardings import StatedShardings
+from jaxfuse.flax.nnx.shardings import StatedShardings
 
 
 @dataclasses.dataclass(frozen=True)

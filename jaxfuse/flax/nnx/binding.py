@@ -10,9 +10,9 @@ import jax
 from flax import nnx
 
 from jaxfuse import compat
-from jaxfuse.flax import variables
-from jaxfuse.flax.packing import Layout, OnlyValues, Packed, flatten, is_packed, raw_value
-from jaxfuse.flax.watch import Watch
+from jaxfuse.flax.nnx import variables
+from jaxfuse.flax.nnx.packing import Layout, OnlyValues, Packed, flatten, is_packed, raw_value
+from jaxfuse.flax.nnx.watch import Watch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
