@@ -359,6 +359,10 @@ class Call:
             params["jaxpr"], params["donated_invars"], params["compiler_options_kvs"]
         )
 
+    # A jaxpr builds these lists anew on each access.
+    in_avals = functools.cached_property(lambda self: self.program.jaxpr.in_avals)
+    out_avals = functools.cached_property(lambda self: self.program.jaxpr.out_avals)
+
     @functools.cached_property
     def input_names(self) -> tuple[str, ...]:
         return ("",) * len(self._traced.consts) + tuple(self._traced.arg_names)

@@ -73,7 +73,7 @@ def _read_inputs(jaxpr: ClosedJaxpr) -> list[int]:
 
 
 def _can_alias(call: compat.Call, source: int, target: int) -> bool:
-    before, after = call.program.jaxpr.in_avals[source], call.program.jaxpr.out_avals[target]
+    before, after = call.in_avals[source], call.out_avals[target]
     stated: Sharding | None = call.out_shardings[target]
     if stated is None:
         return tuple(before.sharding.spec) == tuple(after.sharding.spec)
@@ -85,14 +85,14 @@ def _pair_in_order(
     call: compat.Call, inputs: Iterable[int], taken: dict[int, int]
 ) -> dict[int, int]:
     """Pairs those of `inputs` that aren't taken with the first free outputs of their types."""
-    jaxpr, used = call.program.jaxpr, set(taken.values())
+    used = set(taken.values())
     free: dict[Hashable, deque[int]] = defaultdict(deque)
-    for index, aval in enumerate(jaxpr.out_avals):
+    for index, aval in enumerate(call.out_avals):
         if index not in used:
             free[buffer_type(aval)].append(index)
-    pairs, avals = {}, jaxpr.in_avals
+    pairs = {}
     for index in inputs:
-        outputs = free[buffer_type(avals[index])]
+        outputs = free[buffer_type(call.in_avals[index])]
         if index not in taken and outputs and _can_alias(call, index, outputs[0]):
             pairs[index] = outputs.popleft()
     return pairs

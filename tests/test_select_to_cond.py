@@ -9,10 +9,12 @@ from helpers import assert_same, count, equations, findings, messages, normal
 from jax import P, lax
 
 import jaxfuse
+from benchmarks import workloads
 from jaxfuse.conditional import conditional_block
 from jaxfuse.graph import Graph, Scope, inline_calls
 from jaxfuse.passes.select_to_cond import SelectToCond
 from jaxfuse.passes.select_to_cond.planning import plan
+from jaxfuse.report.hlo import peak_bytes
 
 X, W = normal(64, 128), normal(128, 128) / 12
 SMALL = X[:4, :8], W[:8, :8]
@@ -256,6 +258,16 @@ def test_multisteps_with_bool_and_integer_state_and_bfloat16():
     for _ in range(4):
         actual, expected = rewritten(actual, params), reference(expected, params)
         assert_same(actual, expected)
+
+
+def test_an_optimizer_in_a_cond_holds_little_more_memory():
+    tx = optax.MultiSteps(optax.contrib.muon(1e-3), 8)
+    model = workloads.language_model(256, 2, 2, 32, abstract=True)
+    step, *args = workloads.training(*model, tx=tx)
+    steps = jax.jit(step, donate_argnums=0), fused(step, donate=True)
+    before, after = (peak_bytes(each.lower(*args).compile()) for each in steps)
+    assert count(steps[1], *args, name="cond") == 1
+    assert after <= 1.15 * before
 
 
 def test_multisteps_that_may_skip_a_call():

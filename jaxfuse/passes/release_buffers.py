@@ -2,12 +2,10 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable
 from typing import Literal
 
 from jax.extend.core import ClosedJaxpr, Var
 
-from jaxfuse import compat
 from jaxfuse.arguments import check_choice, format_bytes
 from jaxfuse.context import Context
 from jaxfuse.graph import (
@@ -22,10 +20,10 @@ from jaxfuse.graph import (
     primitives,
     variables,
 )
+from jaxfuse.graph.scheduling import FRUGAL_SCHEDULER, frugal_peak, reordered
 from jaxfuse.graph.splicing import barrier
 
-_FRUGAL_SCHEDULER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-# That scheduler overlaps less work, which only steps of large operations don't feel.
+# The memory-saving scheduler overlaps less work, which only steps of large operations don't feel.
 _LEAST_PEAK = 128 << 20
 # It can also hold more than the usual one. So at its worst it must stay within these parts of the
 # estimated peak and, to bound what a wrong estimate costs, of the arguments.
@@ -57,14 +55,14 @@ class ReleaseBuffers:
                 reason, hint='policy="always" asks for it anyway' if possible else None
             )
         else:
-            context.compiler_options.update(_FRUGAL_SCHEDULER)
+            context.compiler_options.update(FRUGAL_SCHEDULER)
             context.applied("XLA schedules for memory rather than for overlap")
         if self.policy == "profitable":
             return jaxpr
 
         def rewrite(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
             graph = Graph(body)
-            ordered = _reordered(graph, frugal_order(graph))
+            ordered = Graph(reordered(graph, frugal_order(graph)))
             if not (fences := plan_fences(ordered)):
                 return body
             context.applied(f"{len(fences)} barriers end one branch before the next begins")
@@ -82,32 +80,10 @@ class ReleaseBuffers:
         graph = Graph(inline_calls(jaxpr))
         if (peak := Timeline(graph).peak) < _LEAST_PEAK:
             return f"the temporaries are under {format_bytes(_LEAST_PEAK)} (estimated)"
-        worst = Timeline(_reordered(graph, depth_first_order(graph))).peak
+        worst = frugal_peak(graph)
         if worst > min(_OF_PEAK * peak, _OF_ARGUMENTS * sum(map(nbytes, graph.invars))):
             return "XLA's memory-saving scheduler might hold as much as its usual one (estimated)"
         return None
-
-
-def _reordered(graph: Graph, order: Iterable[int]) -> Graph:
-    return Graph(compat.rebuild(graph.jaxpr, [graph.eqns[index] for index in order]))
-
-
-def depth_first_order(graph: Graph) -> list[int]:
-    """What that scheduler does at worst: it finishes one output at a time, the deepest first.
-
-    Then each gradient dies with its update, but every residual lives until its gradient's turn.
-    """
-    depth: list[int] = []
-    for before in graph.predecessors:
-        depth.append(1 + max((depth[index] for index in before), default=0))
-    # Each equation belongs to the first output that needs it.
-    roots = sorted(graph.producers(graph.outvars), key=lambda index: -depth[index])
-    turn = [len(roots)] * len(graph.eqns)
-    for place, root in reversed(list(enumerate(roots))):
-        turn[root] = place
-    for index in reversed(range(len(graph.eqns))):
-        turn[index] = min([turn[index], *(turn[later] for later in graph.successors[index])])
-    return sorted(range(len(graph.eqns)), key=turn.__getitem__)
 
 
 def frugal_order(graph: Graph) -> list[int]:

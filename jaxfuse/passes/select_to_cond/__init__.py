@@ -9,8 +9,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxfuse.context import Context
 from jaxfuse.graph import Graph, Scope, descend, nbytes
 from jaxfuse.graph.inlining import map_bodies
+from jaxfuse.graph.scheduling import FRUGAL_SCHEDULER
 from jaxfuse.passes.select_to_cond.legality import Obstacle
-from jaxfuse.passes.select_to_cond.memory import peak_bytes
+from jaxfuse.passes.select_to_cond.memory import needs_frugal_scheduler, peak_bytes
 from jaxfuse.passes.select_to_cond.planning import Move, plan
 from jaxfuse.passes.select_to_cond.rewriting import resolve_constant_conds, rewrite
 
@@ -41,7 +42,13 @@ class SelectToCond:
     def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         resolved = descend(jaxpr, resolve_constant_conds)
         rewritten = descend(resolved, _Rewriter(resolved, context, self.policy == "always").visit)
-        return jaxpr if rewritten is resolved else rewritten
+        if rewritten is resolved:
+            return jaxpr
+        may_schedule = context.platform == "cpu" and not context.nested and bool(rewritten.eqns)
+        if may_schedule and needs_frugal_scheduler(Graph(rewritten)):
+            context.compiler_options.update(FRUGAL_SCHEDULER)
+            context.applied("XLA schedules for memory, so that the work in a cond takes turns")
+        return rewritten
 
 
 @dataclasses.dataclass

@@ -1,10 +1,14 @@
-"""An estimate of peak memory that is fair to a `cond`."""
+"""What a `cond` does to peak memory."""
 
 from collections.abc import Collection
 
 import numpy as np
 
 from jaxfuse.graph import Graph, Timeline, bodies, nbytes
+from jaxfuse.graph.scheduling import frugal_peak
+
+# The part of the peak, arguments included, that is worth a scheduler which overlaps less.
+_WORTH_SCHEDULING = 0.05
 
 
 def peak_bytes(graph: Graph, in_place: Collection[int] = ()) -> int:
@@ -29,3 +33,15 @@ def peak_bytes(graph: Graph, in_place: Collection[int] = ()) -> int:
             charged = results + max(Timeline(branch).peak for branch in branches)
             live[index] += max(peak_bytes(branch, free) for branch in branches) - charged
     return int((live + written.cumsum()).max())
+
+
+def needs_frugal_scheduler(graph: Graph) -> bool:
+    """Whether the peak lies in a `cond`, and falls if independent work there takes turns.
+
+    A branch gets all its operands at once, so XLA:CPU's usual scheduler starts on all of them.
+    """
+    timeline = Timeline(graph)
+    if graph.eqns[timeline.peak_index].primitive.name != "cond":
+        return False
+    whole = timeline.peak + sum(map(nbytes, graph.invars))
+    return timeline.peak - frugal_peak(graph) >= _WORTH_SCHEDULING * whole
