@@ -29,7 +29,7 @@ def measure():
     peaks = {name: figures(steps[name], states[name], args[1]).peak_bytes for name in steps}
     for limit in sorted({*(size * MIB for size in LIMITS), *(peaks[name] for name in POLICIES)}):
         steps[limit], states[limit], peaks[limit] = fuse(step, memory_limit=limit), args[0], limit
-    times = race({name: entrant(steps[name], states[name], args[1]) for name in steps}, 7, 1)
+    times = race({name: entrant(steps[name], states[name], args[1]) for name in steps}, 4, 1)
     ratio = lambda name: statistics.median(a / b for a, b in zip(times[name], times["jit"]))
     return {name: (peaks[name] / MIB, ratio(name)) for name in steps}, peaks
 

@@ -45,11 +45,16 @@ def entrant(step, state, *args):
     return run
 
 
-def race(entrants, rounds, calls):
-    """Seconds a call in each round. Entrants take turns, so that drift hits all alike."""
+def race(entrants, rounds, calls, after=None):
+    """Seconds a call in each round. Entrants take turns, so that drift hits all alike.
+
+    The order reverses each round, unless each is to be timed `after` "another" or "itself".
+    """
     times = {name: [] for name in entrants}
     for turn in range(rounds + 1):
-        for name, run in list(entrants.items())[:: (-1) ** turn]:
+        for name, run in list(entrants.items())[:: 1 if after else (-1) ** turn]:
+            if after == "itself":
+                run(1)
             start = time.perf_counter()
             run(calls)
             times[name].append((time.perf_counter() - start) / calls)
@@ -85,9 +90,9 @@ def compared(figure, baseline, ours, target):
     return Result(figure, round(baseline, 2), round(ours, 2), value, target)
 
 
-def timed(baseline, ours, target, rounds=9, calls=3, figure="ms a call"):
+def timed(baseline, ours, target, rounds=9, calls=3, figure="ms a call", after=None):
     """The median of the rounds' ratios: of speeds if the target is a floor, else of times."""
-    times = race({"baseline": baseline, "ours": ours}, rounds, calls)
+    times = race({"baseline": baseline, "ours": ours}, rounds, calls, after)
     ratio = statistics.median(b / a for a, b in zip(*times.values()))
     faster = target.startswith(">=")
     milliseconds = (round(1e3 * statistics.median(each), 2) for each in times.values())

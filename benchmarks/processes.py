@@ -15,6 +15,10 @@ import jaxfuse
 from benchmarks import workloads
 from benchmarks.measure import Result, entrant, fuse, jit, timed
 
+# Gloo's times jump by a third from one moment to the next, so the rounds are many and short.
+# On older JAX one call can take seconds.
+ROUNDS = 201 if jax.__version_info__ >= (0, 12) else 5
+
 
 def launch():
     """Runs this module twice, and returns the results of process 0."""
@@ -44,11 +48,11 @@ def work(address, rank):
     def race(name, workload, target, calls, **options):
         step, *args = workload
         steps = entrant(jit(step), *args), entrant(fuse(step, **options), *args)
-        return timed(*steps, target, rounds=15, calls=calls, figure=f"{name}, ms")
+        return timed(*steps, target, rounds=ROUNDS, calls=calls, figure=f"{name}, ms")
 
-    results = [race("accumulate", workloads.accumulate(mesh), ">= 1.4x", 3)]
+    results = [race("accumulate", workloads.accumulate(mesh), ">= 1.4x", 1)]
     packed = [jaxfuse.CoalesceCollectives(bucket_bytes=1 << 20)]
-    for size, calls in [(1, 20), (64, 4)]:
+    for size, calls in [(1, 5), (64, 1)]:
         workload = workloads.many_psums(mesh, size=size * 256)
         results.append(race(f"psums of {size} KiB", workload, ">= 0.95x", calls))
         # No target: this is why the default doesn't pack.

@@ -6,12 +6,12 @@ import time
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 import jaxfuse
 from benchmarks import processes, workloads
 from benchmarks.measure import MIB, compared, entrant, figures, fuse, h100s, jit, timed
 from jaxfuse.graph import total_flops
+from jaxfuse.report.hlo import read_figures
 
 # What "not worse" allows.
 AS_FAST, AS_SMALL = ">= 0.95x", "<= 1.02x"
@@ -70,7 +70,13 @@ def small_leaves():
 
 @benchmark
 def gpt():
-    yield from run(workloads.gpt(), ">= 1.3x", rounds=7, calls=1, peak="<= 0.35x")
+    step, *args = workloads.gpt()
+    steps = [each.lower(*args).compile() for each in (jit(step), fuse(step))]
+    # jit's 800 MiB of temporaries cost it less if it has just used them, so both cases are shown.
+    for after in ("another", "itself"):
+        entrants = (entrant(each, *args) for each in steps)
+        yield timed(*entrants, ">= 1.3x", 5, 1, f"ms, after {after}", after)
+    yield from memory(*map(read_figures, steps), peak="<= 0.35x")
 
 
 @benchmark
@@ -120,6 +126,8 @@ def long_context_limit():
 
 @benchmark
 def nnx_small():
+    from flax import nnx
+
     def in_place(wrap):
         step, model, optimizer, x = workloads.nnx_small()
         call = wrap(step, model, optimizer)
