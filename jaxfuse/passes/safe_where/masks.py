@@ -1,0 +1,32 @@
+"""What a `where` is, and the masks that say which elements it uses."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from jaxfuse.compat import Atom
+from jaxfuse.graph import (
+    is_array,
+)
+from jaxfuse.graph.splicing import cast_like
+
+
+def is_where(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name != "select_n" or len(eqn.invars) != 3:
+        return False
+    return eqn.invars[0].aval.dtype == bool and is_inexact(eqn.outvars[0])
+
+
+def is_inexact(atom: Atom) -> bool:
+    return is_array(atom) and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
+
+
+def spread(value: Any, aval: Any) -> Any:
+    """`value` with the shape and placement of `aval`, and its own dtype."""
+    return cast_like(jnp.broadcast_to(value, aval.shape), aval.update(weak_type=False))
+
+
+def narrowed(picked_if: bool, which: Any, *outer: Any) -> list[Any]:
+    mask = jnp.asarray(which if picked_if else ~which)
+    return [mask & outer[0] if outer else mask]
