@@ -31,10 +31,10 @@ def copied(tree, jitter=False):
     return jax.tree.map(copy, tree)
 
 
-def trains_like_jit(step, start, batch, compiled=True):
+def trains_like_jit(step, start, batch, compiled=True, passes=FORCED):
     """Checks three calls of `step(state, batch) -> (state, loss)`. Returns what was applied."""
     jitted = jax.jit(step, compiler_options=QUICKLY)
-    fused = jaxfuse.fuse(step, passes=FORCED, donate=True, strict=True, compiler_options=QUICKLY)
+    fused = jaxfuse.fuse(step, passes=passes, donate=True, strict=True, compiler_options=QUICKLY)
     actual, expected, jittered = copied(start), copied(start), copied(start, jitter=True)
     applied = messages(fused, actual, batch, kind="applied")
     if not compiled:

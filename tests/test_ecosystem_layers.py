@@ -92,6 +92,20 @@ def test_linen_layers_match_jit():
     check(forward, variables.pop("params"), variables)
 
 
+def test_linen_fp8_layers_match_jit():
+    """Their scales are state that travels as a gradient, through a custom VJP."""
+    model = nn.Sequential([nn.Dense(4, dot_general_cls=nn.Fp8DotGeneral), jnp.tanh, nn.Dense(64)])
+    variables = model.init(jax.random.key(0), BATCH)
+    loss = lambda variables, x: jnp.sin(model.apply(variables, x)).mean()
+
+    def step(variables, x):
+        value, grads = jax.value_and_grad(loss)(variables, x)
+        params = jax.tree.map(lambda p, g: p - 0.2 * g, variables["params"], grads["params"])
+        return grads | {"params": params}, value
+
+    assert " tiles" in trains_like_jit(step, variables, BATCH)
+
+
 def test_nnx_layers_match_jit():
     nnx = import_nnx()
 
@@ -115,6 +129,7 @@ def test_nnx_layers_match_jit():
                 nnx.InstanceNorm(4, **rngs),
                 nnx.WeightNorm(nnx.Linear(4, 3, **rngs), **rngs),
                 nnx.Dropout(0.5, **rngs),
+                *([nnx.RoPE()] if hasattr(nnx, "RoPE") else []),
                 nnx.MultiHeadAttention(2, 4, decode=False, **rngs),
                 nnx.Bidirectional(*(nnx.RNN(cell, **rngs) for cell in directions), **rngs),
             ]
@@ -144,6 +159,7 @@ class EquinoxLayers(eqx.Module):
     named: dict
     per_position: list
     per_example: list
+    per_volume: list
 
     def __init__(self, key):
         layers = eqx.nn
@@ -153,7 +169,6 @@ class EquinoxLayers(eqx.Module):
             "attention": layers.MultiheadAttention(2, 4, key=key),
             "gru": layers.GRUCell(4, 4, key=key),
             "lstm": layers.LSTMCell(4, 4, key=key),
-            "image": layers.Conv2d(1, 2, 2, key=key),
             "batch": layers.BatchNorm(4, "batch", mode="batch"),
             "spectral": layers.SpectralNorm(layers.Linear(4, 3, key=key), "weight", key=key),
         }
@@ -173,6 +188,18 @@ class EquinoxLayers(eqx.Module):
             layers.AdaptiveMaxPool1d(3),
             layers.AdaptiveAvgPool1d(3),
         ]
+        self.per_volume = [
+            (rank, getattr(layers, f"{name}{rank}d")(*args, **({"key": key} if args[1:] else {})))
+            for rank in (2, 3)
+            for name, *args in [
+                ("Conv", 1, 2, 2),
+                ("ConvTranspose", 1, 2, 2),
+                *(
+                    (name, 2)
+                    for name in ("MaxPool", "AvgPool", "AdaptiveMaxPool", "AdaptiveAvgPool")
+                ),
+            ]
+        ]
 
     def __call__(self, x, key, state):
         named = self.named
@@ -186,7 +213,7 @@ class EquinoxLayers(eqx.Module):
             named["attention"](x, x, x),
             named["gru"](x[0], x[1]),
             named["lstm"](x[0], (x[1], x[2]))[0],
-            named["image"](x[None]),
+            *(layer(x.reshape(1, *[2] * (rank - 1), -1)) for rank, layer in self.per_volume),
             eqx.nn.Dropout()(x, key=key),
             normalized,
             projected,

@@ -10,6 +10,11 @@ from ecosystem import QUICKLY, trains_like_jit
 from helpers import normal
 from jax import lax
 
+import jaxfuse
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*optimistic_adam. is deprecated:DeprecationWarning"
+)
 GROUPS = 2
 # By name, a value for each argument that some optimizer can't do without.
 ARGUMENTS = {
@@ -69,9 +74,7 @@ def test_discovery_finds_the_optimizers():
     assert {"adam", "lbfgs", "polyak_sgd", "muon", "dog", "sam"} < OPTIMIZERS.keys()
 
 
-@pytest.mark.filterwarnings("ignore:.*optimistic_adam. is deprecated:DeprecationWarning")
-@pytest.mark.parametrize("group", range(GROUPS))
-def test_optimizers_match_jit(group):
+def training(group):
     optimizers = {name: build(OPTIMIZERS[name]) for name in [*OPTIMIZERS][group::GROUPS]}
     params = {name: normal(3, 16, seed=seed) for seed, name in enumerate(optimizers)}
 
@@ -86,6 +89,18 @@ def test_optimizers_match_jit(group):
 
     init = lambda params: {name: each.init(params[name]) for name, each in optimizers.items()}
     states = jax.jit(init, compiler_options=QUICKLY)(params)
-    applied = trains_like_jit(step, (params, states), normal(64, 4))
+    return step, (params, states), normal(64, 4)
+
+
+@pytest.mark.parametrize("group", range(GROUPS))
+def test_optimizers_match_jit_as_kernels(group):
+    kernels = [jaxfuse.FuseElementwise("always", interpret=True)]
+    applied = trains_like_jit(*training(group), passes=kernels)
+    assert applied.count("launch") > len(OPTIMIZERS) / GROUPS
+
+
+@pytest.mark.parametrize("group", range(GROUPS))
+def test_optimizers_match_jit(group):
+    applied = trains_like_jit(*training(group))
     assert "stacked updates run inside" in applied
     assert " tiles" in applied

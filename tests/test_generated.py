@@ -44,9 +44,10 @@ FORCED = {
     "SafeWhere": (st.just(jaxfuse.SafeWhere()), ["mask"]),
     "Recompute": (st.builds(Recompute, st.sampled_from([MOST_EFFORT, 1, 2.5])), [None, "stack"]),
 }
-# The cases of each kind in one batch of a long run. Collectives and kernels must be compiled.
-SLOW = {"CoalesceCollectives": 12, "FuseElementwise": 3}
-SHARES = dict.fromkeys([*FORCED, "several"], 50) | SLOW | {"defaults": 5}
+# Collectives and kernels must be compiled.
+SLOW = "CoalesceCollectives", "FuseElementwise"
+# The cases of each kind in one batch of a long run.
+SHARES = dict.fromkeys([*FORCED, "several"], 60) | dict.fromkeys(SLOW, 35) | {"defaults": 10}
 FLAGS = list(itertools.product([False, True], repeat=2))
 
 
