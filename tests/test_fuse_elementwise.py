@@ -246,6 +246,40 @@ def test_transformations_keep_custom_derivatives(transform):
     assert_same(jax.jit(transform(with_kernels))(x), jax.jit(transform(fun))(x))
 
 
+def with_one_kernel(fun, *args):
+    """The rewritten `fun`. Under a transformation on several devices, `fuse` would decline."""
+    return jaxpr_as_fun(check(fun, *args, kernels=1).trace(*args).jaxpr)
+
+
+def test_vmap_leaves_an_unmapped_leaf_unmapped():
+    fun, w = lambda x, w: [x * 2 + 1, w * 2 + 1], normal(5)
+    run = lambda fun: jax.vmap(fun, (1, None), [0, None])(normal(5, 3), w)
+    assert_same(run(with_one_kernel(fun, w, w)), run(fun))
+
+
+def test_a_kernel_can_be_transposed():
+    fun, w = lambda x, w: [x * jnp.exp(w) + x], normal(5)
+    run = lambda fun: jax.linear_transpose(lambda x: fun(x, w), w)([normal(5, seed=1)])
+    assert_same(run(with_one_kernel(fun, w, w)), run(fun))
+
+
+def test_a_cast_that_ends_one_chain_is_read_by_the_next():
+    fun = lambda weak, x: x * (jnp.sin(weak) * 2).astype("float32") + x
+    check(fun, jnp.full(1, 2.0), normal(5), kernels=2)
+
+
+def test_a_constant_array_is_not_taken_for_a_scalar():
+    option = "jax_use_simplified_jaxpr_constants"
+    if option not in jax.config.values:
+        pytest.skip("this JAX has no literal arrays")
+    before, table = jax.config.values[option], np.arange(5, dtype="float32")
+    jax.config.update(option, True)
+    try:
+        check(lambda x: (x * table + x) * 2, normal(5), kernels=1)
+    finally:
+        jax.config.update(option, before)
+
+
 def test_a_custom_vjp_inside_a_kernel():
     flip = jax.custom_vjp(lambda x: x * 1)
     flip.defvjp(lambda x: (x, None), lambda _, cotangent: (-cotangent,))

@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun, set_current_trace
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxfuse import compat
-from jaxfuse.graph import total_flops
+from jaxfuse.graph import total_flops, variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +74,23 @@ def _jvp(
 def _batch(
     arguments: Sequence[Any], dims: Sequence[Any], *, kernel: ClosedJaxpr, reference: _Reference
 ) -> Any:
-    outputs = jax.vmap(jaxpr_as_fun(reference.jaxpr), tuple(dims))(*arguments)
-    return outputs, [0] * len(outputs)
+    # A leaf that is not mapped stays so, or a `cond` on it would run both of its branches.
+    inner = reference.jaxpr.jaxpr
+    mapped = {var for var, dim in zip(inner.invars, dims, strict=True) if dim is not None}
+    for eqn in inner.eqns:
+        if not mapped.isdisjoint(variables(eqn.invars)):
+            mapped.update(eqn.outvars)
+    out_dims = [0 if var in mapped else None for var in inner.outvars]
+    return jax.vmap(jaxpr_as_fun(reference.jaxpr), tuple(dims), out_dims)(*arguments), out_dims
+
+
+def _partial_eval(trace: Any, *arguments: Any, kernel: ClosedJaxpr, reference: _Reference) -> Any:
+    """Reached with tangents, as in a linear solve. Only the equations can be transposed."""
+    if all(trace.to_jaxpr_tracer(argument).is_known() for argument in arguments):
+        params = {"kernel": kernel, "reference": reference}
+        return trace.default_process_primitive(kernel_p, arguments, params)
+    with set_current_trace(trace):
+        return jaxpr_as_fun(reference.jaxpr)(*arguments)
 
 
 kernel_p = Primitive("elementwise_kernel")
@@ -85,3 +100,4 @@ kernel_p.def_abstract_eval(lambda *_, kernel, reference: reference.jaxpr.out_ava
 mlir.register_lowering(kernel_p, _lower)
 ad.primitive_jvps[kernel_p] = _jvp
 batching.primitive_batchers[kernel_p] = _batch
+partial_eval.custom_partial_eval_rules[kernel_p] = _partial_eval

@@ -82,7 +82,7 @@ def find_chains(graph: Graph, lacking: Collection[str]) -> list[Chain]:
         shape, level = shapes[component[0]], levels[component[0]]
         pieces = _cut(graph, component)
         for piece in pieces:
-            translation, inside = translate(graph, piece, shape), set(piece)
+            translation, inside = translate(graph, piece, shape, shapes), set(piece)
             stage = (level,) if len(pieces) == 1 else (level, piece[0])
             dense = (var for var, _ in translation.operands if var.aval.shape == shape)
             dying = frozenset(var for var in dense if dies(var, inside, level))

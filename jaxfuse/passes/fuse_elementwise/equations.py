@@ -23,20 +23,29 @@ def is_elementwise(eqn: JaxprEqn, lacking: Collection[str]) -> bool:
         return False
     if not all(is_array(atom) and atom.aval.dtype in operations.DTYPES for atom in atoms):
         return False
-    if not compat.is_plain(eqn):
+    if not _is_plain(eqn):
         return False
     if name in primitives.CUSTOM_DERIVATIVES:
         # Such as `relu`. Its derivative survives, since a kernel is differentiated as `eqn` is.
         [body] = bodies(eqn)
         shapes = (), eqn.outvars[0].aval.shape
         return (
-            not body.consts
+            not (body.consts or _has_array_literal(body.jaxpr.outvars))
             and all(atom.aval.shape in shapes for atom in eqn.invars)
             and all(is_elementwise(each, lacking) or _fills(each, shapes) for each in body.eqns)
         )
     if eqn.params.get("accuracy") is not None or eqn.params.get("out_dtype") is not None:
         return False
     return operations.accepts(name, [atom.aval.dtype for atom in eqn.invars])
+
+
+def _is_plain(eqn: JaxprEqn) -> bool:
+    return compat.is_plain(eqn) and not _has_array_literal(eqn.invars)
+
+
+def _has_array_literal(atoms: Sequence[Atom]) -> bool:
+    """A kernel's constants are scalars. With simplified jaxpr constants, a literal may not be."""
+    return any(isinstance(atom, Literal) and size(atom) > 1 for atom in atoms)
 
 
 def _fills(eqn: JaxprEqn, shapes: Collection[Shape]) -> bool:
@@ -56,7 +65,7 @@ def is_total(eqn: JaxprEqn) -> bool:
         and eqn.outvars[0].aval.shape == ()
         and eqn.outvars[0].aval.dtype in operations.DTYPES
         and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
-        and compat.is_plain(eqn)
+        and _is_plain(eqn)
     )
 
 
@@ -66,7 +75,7 @@ def _is_view(eqn: JaxprEqn) -> bool:
     if name not in ("broadcast_in_dim", "convert_element_type", "pvary") or len(eqn.invars) != 1:
         return False
     source, result = eqn.invars[0], eqn.outvars[0]
-    if source.aval.dtype != result.aval.dtype or not compat.is_plain(eqn):
+    if source.aval.dtype != result.aval.dtype or not _is_plain(eqn):
         return False
     dims = list(eqn.params.get("broadcast_dimensions", ()))
     return size(source) == 1 or (size(source) < size(result) and dims == sorted(dims))
@@ -91,8 +100,13 @@ class Translation:
     views: tuple[int, ...]
 
 
-def translate(graph: Graph, positions: Sequence[int], shape: Shape) -> Translation:
-    """`positions` are in order, and are elementwise equations of this shape or their totals."""
+def translate(
+    graph: Graph, positions: Sequence[int], shape: Shape, chained: Collection[int]
+) -> Translation:
+    """`positions` are in order, and are elementwise equations of this shape or their totals.
+
+    `chained` are the equations of all chains. What they read may never leave its kernel.
+    """
     steps: list[Step] = []
     loads: dict[tuple[Var, Shape], int] = {}
     computed: dict[Var, int] = {}
@@ -108,6 +122,8 @@ def translate(graph: Graph, positions: Sequence[int], shape: Shape) -> Translati
             return values[atom]
         seen = atom.aval.shape or (1,) * len(shape)
         for position in _views_behind(graph, atom):
+            if position in chained:
+                break
             views.append(position)
             atom, seen = _source_of(graph.eqns[position], seen)
         dtype = atom.aval.dtype
