@@ -1,11 +1,13 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.core import freeze
 from flax.training.train_state import TrainState
 from helpers import assert_same, equations, normal
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding
 
 from jaxfuse.flax import make_train_step
 
@@ -98,6 +100,41 @@ def test_each_microbatch_has_its_own_key(mesh):
     first, again = (step(fresh(), np.arange(8), key=key)[1]["aux"].tolist() for _ in range(2))
     assert len(set(first)) == 8
     assert first == again
+
+
+def test_a_dict_of_keys():
+    draw = lambda params, x, keys: params["b"].sum() * jax.random.uniform(keys["dropout"])
+    key = jax.random.key(0)
+    step = make_train_step(draw, accumulate=2, strict=True)
+    _, metrics = step(fresh(), np.arange(2), {"dropout": key})
+    each = [draw(fresh().params, None, {"dropout": jax.random.fold_in(key, i)}) for i in range(2)]
+    assert_same(metrics["loss"], sum(each) / 2)
+
+
+def test_accumulates_over_a_batch_with_an_explicit_sharding():
+    step = make_train_step(loss, accumulate=2, weight_fn=tokens, has_aux=True, strict=True)
+    batch = jax.device_put(padded(), NamedSharding(grid(AxisType.Explicit), jax.P("b")))
+    with jax.set_mesh(grid(AxisType.Explicit)):
+        actual = step(fresh(), batch)
+    assert_same(jax.device_get(actual), jax.device_get(whole_batch(fresh(), padded())))
+
+
+def test_partitioned_parameters_keep_their_boxes(mesh):
+    init = nn.with_partitioning(lambda _, shape, dtype: normal(*shape), (None, "model"))
+    dense, x = nn.Dense(4, kernel_init=init), normal(8, 3)
+    squares = lambda params, x: (dense.apply(params, x) ** 2).mean()
+    state = TrainState.create(apply_fn=None, params=dense.init(jax.random.key(0), x), tx=PLAIN)
+    expected = state.apply_gradients(grads=jax.grad(squares)(state.params, x))
+    actual, _ = make_train_step(squares, mesh=mesh, strict=True)(state, x)
+    assert_same(actual.params, expected.params)
+
+
+@pytest.mark.parametrize("container", [dict, freeze])
+def test_fp8_statistics_are_not_averaged(container):
+    params = container({"params": {"w": normal(2)}, "_overwrite_with_gradient": {"s": normal(2)}})
+    state = TrainState.create(apply_fn=None, params=params, tx=PLAIN)
+    with pytest.raises(ValueError, match="FP8"):
+        make_train_step(loss, accumulate=2)(state, padded())
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

@@ -137,6 +137,13 @@ def test_gradients_and_predictions_are_not_state():
     assert not (state.params["w"].is_deleted() or x.is_deleted())
 
 
+def test_a_state_that_is_only_read_is_kept_beside_one_that_is_updated():
+    x = normal(4, 8)
+    other = TrainState.create(apply_fn=None, params=fresh().params, tx=optax.sgd(1))
+    fun = lambda state, other: (sgd(state, x), jax.grad(loss)(other.params, x))
+    assert_same(train_step(fun, strict=True)(fresh(), other), jax.jit(fun)(fresh(), other))
+
+
 def test_static_arguments():
     step = train_step(lambda s, x, n: sgd(s, x[:n]), static_argnames="n", strict=True)
     assert_same(step(fresh(), normal(8, 8), n=2), jax.jit(sgd)(fresh(), normal(8, 8)[:2]))

@@ -61,6 +61,15 @@ def test_trains_as_nnx_jit_does():
     assert_same(run(fused(train)), run(nnx.jit(train)))
 
 
+def test_under_cached_partial():
+    def run(step):
+        objects = training()
+        cached = nnx.cached_partial(step, *objects)
+        return [cached(X) for _ in range(3)], arrays(objects)
+
+    assert_same(run(fused(train)), run(nnx.jit(train)))
+
+
 class Scale(nnx.Module):
     def __init__(self, value=2.0):
         self.w = nnx.Param(jnp.float32(value), gain=1)

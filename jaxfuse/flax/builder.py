@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -153,7 +153,7 @@ def _check(gradient: MeanGradient, state: Any, batch: Any) -> None:
     divisor = devices * gradient.accumulate
     if divisor == 1 and gradient.mesh is None:
         return
-    if isinstance(state.params, dict) and OVERWRITE_WITH_GRADIENT in state.params:
+    if isinstance(state.params, Mapping) and OVERWRITE_WITH_GRADIENT in state.params:
         raise ValueError(
             f"state.params has FP8 statistics under {OVERWRITE_WITH_GRADIENT!r}, which can't be "
             "averaged over microbatches or devices. Write the step out and use train_step."

@@ -21,14 +21,14 @@ def flax_state(
     owners = list(_owners(call.in_tree, kinds))
     if not any(owners):
         return matches
-    returns_state = TrainState in _owners(call.out_tree, kinds)
+    new_owners = list(_owners(call.out_tree, kinds))
 
-    def is_state(inputs: range) -> bool:
+    def is_state(inputs: range, outputs: range) -> bool:
         if owners[inputs[0]] is TrainState:
-            return returns_state
+            return new_owners[outputs[0]] is not None
         return owners[inputs[0]] in in_place or len(inputs) > 1
 
-    return [match for match in matches if is_state(match[0])]
+    return [match for match in matches if is_state(*match)]
 
 
 def _owners(tree: Any, kinds: tuple[type, ...]) -> Iterator[type | None]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax.core.meta import Partitioned
 from jax import lax
 from jax.sharding import Mesh
 
@@ -47,24 +48,39 @@ class MeanGradient:
                 return self._weighted(params, microbatch)
             if self.mesh is None and self.accumulate == 1:
                 return self._weighted(params, microbatch, key)
-            own_key = jax.random.fold_in(key, device * self.accumulate + index)
+            number = device * self.accumulate + index
+            own_key = jax.tree.map(lambda each: jax.random.fold_in(each, number), key)
             return self._weighted(params, microbatch, own_key)
 
         if self.accumulate == 1:
             return weighted(0, batch)
-        split = lambda x: x.reshape(self.accumulate, len(x) // self.accumulate, *x.shape[1:])
-        steps = jnp.arange(self.accumulate), jax.tree.map(split, batch)
+        steps = jnp.arange(self.accumulate), jax.tree.map(self._split, batch)
         traced_once = jax.jit(weighted, inline=True)
         shapes = traced_once.eval_shape(*jax.tree.map(lambda x: x[0], steps))
         add = lambda total, step: (jax.tree.map(jnp.add, total, traced_once(*step)), None)
         return lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), steps)[0]
+
+    def _split(self, leaf: jax.Array) -> jax.Array:
+        """Microbatches along a new axis 0. A loop can't run over a sharded one."""
+        shape = self.accumulate, len(leaf) // self.accumulate, *leaf.shape[1:]
+        sharding = jax.typeof(leaf).sharding
+        if sharding.spec[0] is None:
+            return leaf.reshape(shape)
+        return leaf.reshape(shape, out_sharding=sharding.update(spec=jax.P(None, *sharding.spec)))
+
+    def _loss(self, params: Any, *arguments: Any) -> Any:
+        if self.mesh is not None:
+            # Linen would impose a box's sharding, which no value on a single device can have.
+            is_box = lambda node: isinstance(node, Partitioned)
+            params = jax.tree.map(lambda p: p.value if is_box(p) else p, params, is_leaf=is_box)
+        return self.loss_fn(params, *arguments)
 
     def _weighted(self, params: Any, microbatch: Any, *key: Any) -> Any:
         """One microbatch's gradient and metrics times its weight, and that weight."""
         weight = jnp.asarray(1 if self.weight_fn is None else self.weight_fn(microbatch), "float32")
         if weight.ndim:
             raise ValueError(f"weight_fn must return a scalar, but returned shape {weight.shape}")
-        differentiated = jax.value_and_grad(self.loss_fn, has_aux=self.has_aux)
+        differentiated = jax.value_and_grad(self._loss, has_aux=self.has_aux)
         value, grads = differentiated(params, microbatch, *key)
         metrics = {"loss": value[0], "aux": value[1]} if self.has_aux else {"loss": value}
 

@@ -54,6 +54,9 @@ class NnxStep:
         return ObjectArguments(leaves, tree, objects)
 
     def run(self, given: ObjectArguments, pure: Callable[..., Any] | None = None) -> Any:
+        # `nnx.cached_partial` raises unless a context takes its cache. The bindings do that job.
+        with nnx.update_context(self):
+            pass
         roots = list(given.objects.values())
         binding, states = self._bindings.bind(roots)
         args, kwargs = given.with_objects(binding.pack(states))
