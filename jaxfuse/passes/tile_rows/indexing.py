@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxfuse import compat
 from jaxfuse.compat import Atom
 from jaxfuse.graph import Edit, Graph, Scope
+from jaxfuse.graph.folding import value_of
 
 # For each primitive, its dimension numbers' names for: the operand axis of each index column, the
 # operand axes without a window, and the batching axes of the indices.
@@ -80,7 +81,7 @@ def _wraps_negatives(graph: Graph, eqn: JaxprEqn) -> bool:
     test = graph.eqns[index]
     if test.primitive.name != "lt" or test.invars[0] is not eqn.invars[1]:
         return False
-    return isinstance(test.invars[1], Literal) and test.invars[1].val == 0
+    return bool(value_of(test.invars[1]) == 0)
 
 
 def _rewrite(edit: Edit, index: int, columns: list[Atom], counters: dict[int, int]) -> None:
