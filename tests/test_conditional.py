@@ -249,8 +249,69 @@ def test_the_batched_forward_pass_does_not_copy_the_weights(residuals):
     loss = gated(residuals, lambda x, w: layer(x, jnp.sin(w)))
     batched = jax.vmap(jax.vmap(loss, (0, None, None)), (0, None, 0))
     forward = lambda x, w, preds: jax.vjp(lambda x: batched(x, w, preds), x)
-    text = jax.jit(forward).lower(normal(5, 3, 8), W, jnp.arange(5) > 2).as_text()
-    assert "5x3x8x" in text and not re.search(r"[35]x8x8x", text)
+    text = jax.jit(forward).lower(normal(5, 3, 8), W, jnp.arange(5) > 2).compile().as_text()
+    assert "5,3,8]" in text and not re.search(r"[35],8,8]", text)
+
+
+@both_modes
+@pytest.mark.parametrize("wrap", [identity, jax.jit])
+def test_a_result_that_rows_share_counts_once(residuals, wrap):
+    body = lambda x, w: (layer(x, w), (w**2).sum())
+
+    def total(run):
+        rows = jax.vmap(wrap(run), (0, None), (0, None))
+        return jax.jit(differentiate(lambda x, w: sum(out.sum() for out in rows(x, w))))(X, W)
+
+    assert_same(total(partial(conditional_block, True, body, residuals=residuals)), total(body))
+
+
+@pytest.mark.parametrize("preds", [jnp.array(True), jnp.arange(4) > 1])
+def test_second_derivatives_through_residuals_that_rows_share(preds):
+    def penalty(loss):
+        rows = jax.vmap(jax.grad(loss), (0, None, 0 if preds.ndim else None))
+        return jax.jit(differentiate(lambda x, w: (rows(x, w, preds) ** 2).sum()))(X, W)
+
+    reference = lambda x, w, pred: masked(x, jnp.sin(w), pred)
+    assert_same(penalty(gated("save", lambda x, w: layer(x, jnp.sin(w)))), penalty(reference))
+
+
+@both_modes
+def test_a_draw_without_a_key_is_the_same_in_both_passes(residuals):
+    body = lambda x: x * lax.rng_uniform(0.0, 1.0, ())
+    loss = lambda x, pred: conditional_block(pred, body, x, residuals=residuals)
+    value, gradient = jax.jit(jax.value_and_grad(loss))(1.0, True)
+    assert value == gradient
+
+
+def test_a_rule_that_clips_sees_the_whole_cotangent():
+    clipped = jax.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, ct: (jnp.clip(ct, -1, 1),))
+
+    def body(x, w):
+        y = clipped(x @ w)
+        return y + jax.new_ref(y)[...]
+
+    reference = lambda x, w, pred: (jnp.where(pred, body(x, w), x) ** 2).sum()
+    assert_agree(differentiate(gated("recompute", body)), differentiate(reference), X, W)
+
+
+@both_modes
+def test_a_backward_rule_may_write_to_a_ref(residuals):
+    def stash(ref, ct):
+        ref[...] = ct
+        return None, ct
+
+    watched = jax.custom_vjp(lambda ref, x: x)
+    watched.defvjp(lambda ref, x: (x, ref), stash)
+
+    @jax.jit
+    def seen(x):
+        ref = jax.new_ref(jnp.zeros_like(x))
+        body = lambda x: jnp.sin(watched(ref, x)).sum()
+        jax.grad(partial(conditional_block, True, body, residuals=residuals))(x)
+        return ref[...]
+
+    assert_same(seen(X), jnp.cos(X))
 
 
 def test_a_collective_over_a_vmap_axis():
@@ -283,6 +344,14 @@ def logged(x, w):
     return layer(x, w)
 
 
+@jax.custom_jvp
+def product(x, w):
+    return x @ w
+
+
+product.defjvp(lambda args, dots: (product(*args), dots[0] @ args[1] + args[0] @ dots[1]))
+
+
 @pytest.mark.parametrize(
     "body, wrap, residuals",
     [
@@ -290,6 +359,8 @@ def logged(x, w):
         (layer, identity, "save"),
         (logged, identity, "recompute"),
         (jnp.matmul, second_order, "recompute"),
+        (lambda x, w: logged(product(x, w), w), identity, "recompute"),
+        (lambda x, w: jnp.sin(product(x, w) / 8), second_order, "recompute"),
     ],
 )
 def test_a_pred_that_differs_between_devices(mesh, body, wrap, residuals):
@@ -299,6 +370,12 @@ def test_a_pred_that_differs_between_devices(mesh, body, wrap, residuals):
         assert not (eqn.primitive.name.startswith("psum") and scope.within("cond"))
     reference = lambda x, w, pred: (jnp.where(pred, body(x, w), x) ** 2).sum()
     assert_agree(step, differentiate(wrap(diverging(reference, mesh))), X, W)
+
+
+def test_a_shared_ref_behind_a_pred_that_differs_is_refused(mesh):
+    loss = lambda x, w, pred: gated("save", lambda x, ref: x @ ref[...])(x, jax.new_ref(w), pred)
+    with pytest.raises(ValueError, match="a ref that they share"):
+        jax.eval_shape(diverging(loss, mesh), X, W, True)
 
 
 def test_a_collective_behind_a_pred_that_differs_is_refused(mesh):

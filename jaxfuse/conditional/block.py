@@ -8,10 +8,15 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxfuse import compat
-from jaxfuse.conditional.divergence import check_no_collectives, localized, vary_input
-from jaxfuse.conditional.effects import recomputing
+from jaxfuse.conditional.divergence import (
+    check_no_collectives,
+    check_no_shared_refs,
+    localized,
+    vary_input,
+)
+from jaxfuse.conditional.effects import is_unrepeatable, recomputing
 from jaxfuse.conditional.switch import Branch, switch, zeros
-from jaxfuse.conditional.vjp import Block, run_block
+from jaxfuse.conditional.vjp import Block, run_block, without_communication
 from jaxfuse.graph import nbytes, variables
 from jaxfuse.graph.splicing import cast_like
 
@@ -71,13 +76,14 @@ def conditional_block(
 def _run(pred: Any, sides: Sequence[ClosedJaxpr], save_residuals: bool) -> list[Any]:
     # Both sides were traced without arguments, so operands and closed-over values are constants.
     inputs = {id(const): const for side in sides for const in side.consts}
-    custom_vjp = all(map(_suits_custom_vjp, sides))
+    custom_vjp = all(_suits_custom_vjp(side, save_residuals) for side in sides)
     out_avals = [_join(pair) for pair in zip(*(side.out_avals for side in sides), strict=True)]
     divergent_axes = compat.varying_axes(jax.typeof(pred))
     positions = {key: i for i, key in enumerate(inputs)}
 
     def as_branch(side: ClosedJaxpr) -> Branch:
         check_no_collectives(side, divergent_axes)
+        check_no_shared_refs(side, divergent_axes)
         needed = [positions[id(const)] for const in side.consts]
         jaxpr = compat.detached(side, side.eqns, side.jaxpr.constvars, side.jaxpr.outvars)
         run = jaxpr_as_fun(jaxpr) if custom_vjp or save_residuals else recomputing(jaxpr)
@@ -85,19 +91,24 @@ def _run(pred: Any, sides: Sequence[ClosedJaxpr], save_residuals: bool) -> list[
         def branch(*args: Any) -> list[Any]:
             return list(map(cast_like, run(*(args[i] for i in needed)), out_avals))
 
-        return localized(branch, list(inputs.values()), divergent_axes)
+        local = localized(branch, list(inputs.values()), divergent_axes)
+        return lambda *args: without_communication(lambda: local(*args), divergent_axes)()
 
     branches = tuple(map(as_branch, sides))
     args = [vary_input(value, divergent_axes) for value in inputs.values()]
     if custom_vjp:
-        return run_block(Block(branches, save_residuals, divergent_axes), pred, args)
+        # A ref that only a backward rule uses would be a residual, and a `cond` can't return one.
+        saves = save_residuals and all(isinstance(jax.typeof(x), compat.ShapedArray) for x in args)
+        return run_block(Block(branches, saves, divergent_axes), pred, args)
     return switch(pred, branches, args)
 
 
-def _suits_custom_vjp(side: ClosedJaxpr) -> bool:
+def _suits_custom_vjp(side: ClosedJaxpr, save_residuals: bool) -> bool:
     """A custom VJP loses gradients that flow through refs, and the names of `vmap` axes."""
     mesh_axes = jax.sharding.get_abstract_mesh().manual_axes
-    return not compat.has_side_effects(side) and compat.named_axes(side) <= {*mesh_axes}
+    if compat.has_side_effects(side) or not compat.named_axes(side) <= {*mesh_axes}:
+        return False
+    return save_residuals or not any(map(is_unrepeatable, side.eqns))
 
 
 def _bytes_handed_on(side: ClosedJaxpr) -> int:

@@ -5,18 +5,19 @@ take, it would wait forever. So the inputs are cast to varying outside the `cond
 `psum` there, and inside it each device computes its own term alone.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxfuse import compat
 from jaxfuse.conditional.switch import Branch
-from jaxfuse.graph import Edit, Graph, Scope, bodies, descend, walk
+from jaxfuse.graph import bodies, is_array, variables, walk
+from jaxfuse.graph.primitives import CUSTOM_DERIVATIVES
 
 Axes = frozenset[Any]
 
@@ -53,6 +54,18 @@ def check_no_collectives(side: ClosedJaxpr, axes: Axes) -> None:
             )
 
 
+def check_no_shared_refs(side: ClosedJaxpr, axes: Axes) -> None:
+    """A ref can't be cast to varying, so its gradient would never be summed."""
+    for const in side.consts:
+        aval = jax.typeof(const)
+        if isinstance(aval, jax.ref.AbstractRef) and _is_shared_float(aval, axes):
+            raise ValueError(
+                f"pred differs between the devices along {sorted(axes, key=str)}, but the block "
+                "uses a ref that they share. Read it before the block, or make it from a value "
+                "that varies, as with lax.pcast(..., to='varying')."
+            )
+
+
 def vary_input(value: Any, axes: Axes) -> Any:
     """Casts a value that can have a gradient to varying over `axes`."""
     aval = jax.typeof(value)
@@ -72,25 +85,25 @@ def localized(branch: Branch, inputs: Sequence[Any], axes: Axes) -> Branch:
         outs = branch(*map(_retype, args, original))
         return [_retype(out, _varying(out) | axes) for out in outs]
 
-    return lambda *args: without_communication(lambda: retyped(*args), axes)()
+    return retyped
 
 
-def without_communication(thunk: Callable[[], list[Any]], axes: Axes) -> Callable[[], list[Any]]:
-    """`thunk`, with each device keeping its own term wherever a gradient is summed over `axes`."""
-    if not axes:
-        return thunk
-
-    def rewrite(jaxpr: ClosedJaxpr, _: Scope) -> ClosedJaxpr:
-        edit = Edit(Graph(jaxpr))
-        for index, eqn in enumerate(jaxpr.eqns):
-            if eqn.primitive.name in ("pvary", "psum_invariant") and axes & {*eqn.params["axes"]}:
-                edit.replace([index], _local_form(eqn, axes), eqn.invars, eqn.outvars)
-        return edit.finish()
-
-    return lambda: jaxpr_as_fun(descend(jax.make_jaxpr(thunk)(), rewrite))()
+def rule_may_communicate(eqn: JaxprEqn, axes: Axes) -> bool:
+    """Whether a custom derivative makes a value that differs between devices of a shared one."""
+    if eqn.primitive.name not in CUSTOM_DERIVATIVES | {"call_hi_primitive"}:
+        return False
+    results = filter(is_array, eqn.outvars)
+    varying = axes & {axis for var in results for axis in compat.varying_axes(var.aval)}
+    return any(
+        _is_shared_float(var.aval, varying) for var in filter(is_array, variables(eqn.invars))
+    )
 
 
-def _local_form(eqn: JaxprEqn, axes: Axes) -> Branch:
+def _is_shared_float(aval: Any, axes: Axes) -> bool:
+    return jnp.issubdtype(aval.dtype, jnp.inexact) and not axes <= compat.varying_axes(aval)
+
+
+def local_form(eqn: JaxprEqn, axes: Axes) -> Branch:
     def run(value: Any) -> list[Any]:
         if others := tuple(axis for axis in eqn.params["axes"] if axis not in axes):
             [value] = compat.bind(eqn, [value], axes=others)

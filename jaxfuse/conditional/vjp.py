@@ -8,10 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
-from jaxfuse.conditional.divergence import without_communication
+from jaxfuse import compat
+from jaxfuse.conditional.divergence import Axes, local_form, rule_may_communicate
+from jaxfuse.conditional.sharing import graft, true_by_row, twin_of
 from jaxfuse.conditional.switch import Branch, batchable_switch
+from jaxfuse.graph import Edit, Graph, Scope, descend
+from jaxfuse.graph.primitives import CUSTOM_DERIVATIVES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,12 +24,27 @@ class Block:
 
     branches: tuple[Branch, ...]
     save_residuals: bool
-    divergent_axes: frozenset[Any]
+    divergent_axes: Axes
+    # For each of the leading results that only one branch gives, the predicate that takes it.
+    owners: tuple[bool, ...] = ()
+
+
+def run_block(block: Block, pred: Any, args: list[Any]) -> list[Any]:
+    outs, twins = _run_with_twins(block, pred, args, true_by_row([pred, *args]))
+    active = [pred == owner for owner in block.owners] + [True] * (len(outs) - len(block.owners))
+    return [
+        out if twin is None else graft(out, twin, rows)
+        for out, twin, rows in zip(outs, twins, active, strict=True)
+    ]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def run_block(block: Block, pred: Any, args: list[Any]) -> list[Any]:
-    return batchable_switch(pred, block.branches, args)
+def _run_with_twins(block: Block, pred: Any, args: list[Any], by_row: Any) -> Any:
+    return _with_twins(batchable_switch(pred, block.branches, args), by_row)
+
+
+def _with_twins(outs: list[Any], by_row: Any) -> tuple[list[Any], list[Any]]:
+    return outs, [twin_of(out, by_row) if _is_inexact(out) else None for out in outs]
 
 
 @jax.tree_util.register_dataclass
@@ -37,23 +56,23 @@ class _Residuals:
     perturbed: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
 
-def _forward(block: Block, pred: Any, primals: list[Any]) -> tuple[list[Any], _Residuals]:
+def _forward(block: Block, pred: Any, primals: list[Any], by_row: Any) -> tuple[Any, _Residuals]:
     args = [primal.value for primal in primals]
     perturbed = tuple(i for i, p in enumerate(primals) if p.perturbed and _is_inexact(p.value))
     if block.save_residuals:
         outs, linearized = _run_and_linearize(block, pred.value, args, perturbed)
     else:
         outs, linearized = run_block(block, pred.value, args), []
-    return outs, _Residuals(pred.value, args, linearized, perturbed)
+    return _with_twins(outs, by_row.value), _Residuals(pred.value, args, linearized, perturbed)
 
 
-def _backward(block: Block, residuals: _Residuals, cotangents: list[Any]) -> tuple[None, list[Any]]:
+def _backward(block: Block, residuals: _Residuals, cotangents: Any) -> tuple[None, list[Any], None]:
     args, perturbed = residuals.args, residuals.perturbed
     # An unused output gets no cotangent: a zero could meet an infinite derivative.
     used = {
         i: ct
-        for i, ct in enumerate(cotangents)
-        if not isinstance(ct, SymbolicZero) and ct is not None and _is_inexact(ct)
+        for i, ct in enumerate(cotangents[1])
+        if not isinstance(ct, SymbolicZero) and ct is not None
     }
 
     def pull_back(side: int) -> list[Any]:
@@ -77,10 +96,32 @@ def _backward(block: Block, residuals: _Residuals, cotangents: list[Any]) -> tup
 
     sides = [without_communication(partial(pull_back, i), block.divergent_axes) for i in (0, 1)]
     grads = dict(zip(perturbed, jax.lax.cond(residuals.pred, sides[1], sides[0]), strict=True))
-    return None, [grads.get(i) for i in range(len(args))]
+    return None, [grads.get(i) for i in range(len(args))], None
 
 
-run_block.defvjp(_forward, _backward, symbolic_zeros=True)
+_run_with_twins.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def without_communication(thunk: Callable[[], list[Any]], axes: Axes) -> Callable[[], list[Any]]:
+    """`thunk`, with each device keeping its own term wherever a gradient is summed over `axes`."""
+    if not axes:
+        return thunk
+
+    def as_block(eqn: JaxprEqn) -> Branch:
+        call = lambda *args: compat.bind(eqn, args)
+        return lambda *args: run_block(Block((call, call), True, axes), True, list(args))
+
+    def rewrite(jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
+        edit = Edit(Graph(jaxpr))
+        for index, eqn in enumerate(jaxpr.eqns):
+            if eqn.primitive.name in ("pvary", "psum_invariant") and axes & {*eqn.params["axes"]}:
+                edit.replace([index], local_form(eqn, axes), eqn.invars, eqn.outvars)
+            elif rule_may_communicate(eqn, axes) and not scope.within(*CUSTOM_DERIVATIVES):
+                # Its rule is traced later, so it needs a backward pass that comes here again.
+                edit.replace([index], as_block(eqn), eqn.invars, eqn.outvars)
+        return edit.finish()
+
+    return lambda: jaxpr_as_fun(descend(jax.make_jaxpr(thunk)(), rewrite))()
 
 
 def _run_and_linearize(
@@ -97,7 +138,9 @@ def _run_and_linearize(
         outs, saved = second.run(*args)
         return [*[None] * first.saved_count, *saved, *outs]
 
-    results = run_block(dataclasses.replace(block, branches=(run_first, run_second)), pred, args)
+    owners = (False,) * first.saved_count + (True,) * second.saved_count + block.owners
+    saving = dataclasses.replace(block, branches=(run_first, run_second), owners=owners)
+    results = run_block(saving, pred, args)
     middle, end = first.saved_count, first.saved_count + second.saved_count
     return results[end:], [
         first.jvp(args, results[:middle]),
