@@ -1,5 +1,7 @@
 """`CoalesceCollectives`: reductions leave accumulation loops."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -39,6 +41,19 @@ def in_loops(fused, *args):
     names = ("psum", "psum_invariant", "reduce_scatter", "pmax")
     found = [scope for name in names for _, scope in equations(fused, *args, name=name)]
     return [scope.within("scan", "while") for scope in found]
+
+
+@contextlib.contextmanager
+def configured(flag, value):
+    if flag not in jax.config.values:
+        yield
+        return
+    before = jax.config.values[flag]
+    jax.config.update(flag, value)
+    try:
+        yield
+    finally:
+        jax.config.update(flag, before)
 
 
 def psum(x):
@@ -173,6 +188,37 @@ def test_bounds_that_may_differ(mesh, count):
     assert "as many trips" in messages(fused, W, XS, kind="declined")
 
 
+@pytest.mark.parametrize("flag", ["jax_custom_vjp3", None])
+def test_a_scale_that_clips_sees_the_cotangent_of_each_trip(mesh, flag):
+    with configured(flag, True):
+        clipped = jax.custom_vjp(lambda x: x)
+        clipped.defvjp(lambda x: (x, None), lambda _, ct: (jnp.clip(ct, -1, 1),))
+        step = mapped(summing(lambda c, x, w: c + psum(x) * clipped(w)), mesh)
+        gradient = lambda f: jax.jit(jax.grad(lambda w: f(w, XS).sum()))(W)
+        assert_same(gradient(jaxfuse.fuse(step, passes=DEFAULT, strict=True)), gradient(step))
+
+
+def test_without_automatic_casts_to_varying(mesh):
+    vary = lambda x: lax.pcast(x, "d", to="varying")
+    fun = summing(lambda c, x, w: c + vary(psum(x)) * vary(w), lambda w, xs: vary(w))
+    with configured("jax_auto_pcast", False):
+        fused = jaxfuse.fuse(mapped(fun, mesh), passes=DEFAULT, strict=True)
+        assert in_loops(fused, W, XS) == [False]  # Only traced: JAX 0.10 can't lower this scan.
+
+
+def test_the_predicate_runs_no_more_often(mesh):
+    seen = []
+    counted = lambda i: jax.pure_callback(lambda i: seen.append(1) or i, i, i)
+
+    def fun(w, xs, n):
+        add = lambda state: (state[0] + 1, state[1] + psum(xs[state[0]]) / n)
+        return lax.while_loop(lambda state: counted(state[0]) < n, add, (jnp.int32(0), w))
+
+    fused = matches_jit(mapped(fun, mesh), W, XS, 2, passes=DEFAULT)
+    assert len(seen) == 2 * mesh.size * 3
+    assert in_loops(fused, W, XS, 2) == [False]
+
+
 def test_a_total_that_ends_the_loop_stays(mesh):
     fun = lambda w, xs: lax.while_loop(lambda c: c < 99, lambda c: c + psum((xs**2).sum()), 0.0)
     fused = matches_jit(mapped(fun, mesh), W, XS, passes=DEFAULT)
@@ -190,8 +236,35 @@ def test_a_scatter_moves_where_memory_allows(mesh, check_vma):
     assert in_loops(matches_jit(step, W, long, passes=DEFAULT), W, long) == [False]
 
 
-def test_float16_does_not_overflow_before_its_scale(mesh):
-    w, xs = jnp.zeros(8, jnp.float16), jnp.full((8, 32), 8000, jnp.float16)
+def test_float16_does_not_overflow_before_the_devices_cancel(mesh):
+    w, xs = jnp.zeros(8, jnp.float16), jnp.tile(jnp.float16([8000, -8000, 1, 1]).repeat(8), (10, 1))
+    step = mapped(summing(lambda c, x, w: c + psum(x)), mesh)
+    assert in_loops(matches_jit(step, w, xs, passes=FORCED), w, xs) == [False]
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda c, x, w: c + (lax.pmean(x, "d") - w),
+        lambda c, x, w: c + (psum(x) - psum(w + 0 * x)),
+        lambda c, x, w: c + lax.pmean(x, "d") - 1000,
+    ],
+)
+def test_narrow_terms_that_cancel_stay_together(mesh, add):
+    w, xs = jnp.full(8, 1000, jnp.bfloat16), (1000 + 8 * normal(100, 32)).astype(jnp.bfloat16)
+    fused = matches_jit(mapped(summing(add, lambda w, xs: 0 * w), mesh), w, xs, passes=FORCED)
+    assert "too narrow" in messages(fused, w, xs, kind="declined")
+
+
+def test_narrow_terms_of_one_sum_move(mesh):
+    w, xs = W.astype(jnp.bfloat16), XS.astype(jnp.bfloat16)
+    step = mapped(MOVES["two terms"], mesh)
+    assert in_loops(matches_jit(step, w, xs, passes=DEFAULT), w, xs) == [False]
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(jnp.float16, 8000), (jnp.float8_e4m3fn, 64)])
+def test_a_short_range_does_not_overflow_before_its_scale(mesh, dtype, value):
+    w, xs = jnp.zeros(8, dtype), jnp.full((8, 32), value, dtype)
     step = mapped(summing(lambda c, x, w: c + psum(x) / 64), mesh)
     assert in_loops(matches_jit(step, w, xs, passes=FORCED), w, xs) == [False]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -38,7 +39,7 @@ def hoist(edit: Edit, index: int, loop: Loop, sums: Sequence[Sum]) -> None:
         def kept(carry: list[Any]) -> list[Any]:
             return [None if position in emptied else x for position, x in enumerate(carry)]
 
-        def step(state: tuple[list[Any], list[Any]], rows: list[Any]) -> tuple[Any, list[Any]]:
+        def step(state: tuple[list[Any], list[Any], Any], rows: list[Any]) -> tuple[Any, list[Any]]:
             results = jaxpr_as_fun(body)(*consts, *whole(state[0]), *rows)
             terms = iter(results[len(loop.body.outvars) :])
             totals = list(state[1])
@@ -46,12 +47,12 @@ def hoist(edit: Edit, index: int, loop: Loop, sums: Sequence[Sum]) -> None:
                 for _ in each.members:
                     totals[nth] += lax.convert_element_type(next(terms), each.dtype)
             ys = results[loop.carried : len(loop.body.outvars)]
-            return (kept(results[: loop.carried]), totals), ys
+            return (kept(results[: loop.carried]), totals, None if loop.test is None else True), ys
 
         goes_on = lambda state: loop.goes_on(tested, whole(state[0]))
         zeros = [_zeros(loop, each) for each in sums]
-        (carry, totals), ys = loop.run(step, goes_on, (kept(init), zeros), xs)
-        ran = None if loop.test is None else loop.goes_on(tested, init)
+        ran = None if loop.test is None else False
+        (carry, totals, ran), ys = loop.run(step, goes_on, (kept(init), zeros, ran), xs)
         read_scale = _scales(loop, sums, consts, ran)
         final: list[Any] = [None if at in from_zero else x for at, x in enumerate(whole(carry))]
         for each, total in zip(sums, totals):
@@ -141,4 +142,7 @@ def _reduced(loop: Loop, each: Sum, total: Any, read_scale: Callable[[Atom], Any
 
 def _apply(operation: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
     dtype = wider(first.dtype, second.dtype)
-    return operation(*(lax.convert_element_type(value, dtype) for value in (first, second)))
+    pair = [lax.convert_element_type(value, dtype) for value in (first, second)]
+    own, other = (compat.varying_axes(jax.typeof(value)) for value in pair)
+    missing = [tuple(sorted(axes, key=str)) for axes in (other - own, own - other)]
+    return operation(*(lax.pcast(x, axes, to="varying") for x, axes in zip(pair, missing)))

@@ -21,10 +21,16 @@ CASTS = frozenset({"convert_element_type", "copy", "pvary"})
 UNARY = primitives.RESHAPES | {"broadcast_in_dim", "neg", "reduce_sum", "rev", "slice"}
 _LINEAR = ADDITIONS | CASTS | UNARY | {"div", "mul"}
 _FLOATS = frozenset(map(jnp.dtype, ("bfloat16", "float16", "float32", "float64")))
+# A custom VJP may clip, so it must see the cotangent of each trip and not their sum. The others may
+# give a new value each time.
+_PER_TRIP = frozenset(
+    {"buffer_callback", "call_hi_primitive", "custom_vjp_call", "pure_callback", "rng_uniform"}
+)
 
 _USED_OTHERWISE = "its result is not only added into the carry"
-_CHANGING_SCALE = "its result is scaled by a value that changes from trip to trip"
+_CHANGING_SCALE = "its result is scaled by a value that may change from trip to trip"
 _TOTAL_IS_READ = "the loop reads, rescales or overwrites the running total"
+_MAY_CANCEL = "it meets another term in a float type too narrow to add them up apart"
 _UNEVEN_TRIPS = "nothing proves that the loop makes as many trips on every device"
 
 
@@ -83,7 +89,13 @@ def plan_sums(loop: Loop, uniformity: Uniformity) -> Plan:
         else:
             layout = eqn.params.get("scatter_dimension"), eqn.params.get("tiled")
             found.setdefault((route, (reductions.kind_of(eqn), operand, layout)), []).append(index)
-    return Plan(loop, [_sum(loop, each, route) for (route, _), each in found.items()], blockers)
+    sums = []
+    for (route, _), members in found.items():
+        if _may_cancel(loop, members, route):
+            blockers += [(_MAY_CANCEL, loop.body.eqns[index]) for index in members]
+        else:
+            sums.append(_sum(loop, members, route))
+    return Plan(loop, sums, blockers)
 
 
 def scale_of(loop: Loop, step: Step) -> Atom | None:
@@ -107,10 +119,29 @@ def wider(first: Any, second: Any) -> Any:
 def _sum(loop: Loop, members: list[int], route: Route) -> Sum:
     operand, carry = loop.body.eqns[members[0]].invars[0], loop.carry[route.carry]
     dtype = wider(operand.aval.dtype, carry.aval.dtype)
-    # The total is scaled last, and until then could overflow so short a range.
-    if dtype == jnp.float16 and any(scale_of(loop, step) is not None for step in route.steps):
+    # So short a range could overflow before the total is scaled, or meets those of other devices.
+    if _is_narrow(dtype) and dtype != jnp.bfloat16:
         dtype = jnp.dtype("float32")
     return Sum(members, route, dtype, max(size(operand) * dtype.itemsize - nbytes(carry), 0))
+
+
+def _is_narrow(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
+def _may_cancel(loop: Loop, members: list[int], route: Route) -> bool:
+    """In `total + (pmean(x) - shift)`, two separate totals may be far larger than the one."""
+    body, own = loop.body, set[Var]()
+    for var in (loop.carry[route.carry], *(body.eqns[index].outvars[0] for index in members)):
+        while var not in own:
+            own.add(var)
+            var = next((body.eqns[index].outvars[0] for index in body.consumers(var)), var)
+    return any(
+        eqn.primitive.name in ADDITIONS
+        and _is_narrow(eqn.outvars[0].aval.dtype)
+        and not all(isinstance(atom, Var) and atom in own for atom in eqn.invars)
+        for eqn in (body.eqns[index] for index in body.producers(own))
+    )
 
 
 def _only_grows(loop: Loop, position: int, routes: dict[Var, Route | str]) -> bool:
@@ -171,13 +202,13 @@ def _invariants(loop: Loop) -> set[Var]:
     """The values of the body that are the same on every trip."""
     invariant = set(loop.consts)
     for eqn in loop.body.eqns:
-        pure = not compat.has_side_effects(eqn) and eqn.primitive.name != "rng_uniform"
-        if pure and invariant.issuperset(variables(eqn.invars)) and not _holds_custom_vjp(eqn):
+        if invariant.issuperset(variables(eqn.invars)) and _may_run_outside(eqn):
             invariant.update(eqn.outvars)
     return invariant
 
 
-def _holds_custom_vjp(eqn: JaxprEqn) -> bool:
-    """Its rule may clip, so it must see the cotangent of each trip and not their sum."""
+def _may_run_outside(eqn: JaxprEqn) -> bool:
     nested = [eqn, *(inner for body in bodies(eqn) for inner, _ in walk(body))]
-    return any(each.primitive.name == "custom_vjp_call" for each in nested)
+    return not compat.has_side_effects(eqn) and _PER_TRIP.isdisjoint(
+        e.primitive.name for e in nested
+    )
