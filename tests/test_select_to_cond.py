@@ -199,6 +199,20 @@ def test_custom_derivatives_survive():
         assert_same(actual(X, W, flag), expected(X, W, flag))
 
 
+@pytest.mark.skipif("jax_custom_vjp3" not in jax.config.values, reason="needs hijax custom VJPs")
+def test_a_hijax_rule_may_make_something_of_a_zero_cotangent():
+    before = jax.config.values["jax_custom_vjp3"]
+    jax.config.update("jax_custom_vjp3", True)
+    try:
+        pushed = jax.custom_vjp(lambda x: x)
+        pushed.defvjp(lambda x: (x, None), lambda _, ct: (ct + 1,))
+        fun = lambda x, w, flag: jnp.where(flag, pushed(x @ w), x)
+        actual, expected = (jax.jit(gradient(f))(X, W, False) for f in (fused(fun), fun))
+    finally:
+        jax.config.update("jax_custom_vjp3", before)
+    assert_same(actual, expected)
+
+
 def test_random_draws_and_weak_types_are_kept():
     def fun(x, w, key, flag):
         noisy = layer(x, w) * jax.random.bernoulli(key, 0.5, x.shape[1:])

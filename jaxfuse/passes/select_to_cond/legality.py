@@ -85,7 +85,9 @@ def obstacle(
         if inexact and var not in constants and divergent - compat.varying_axes(var.aval):
             return Obstacle.SHARED_VALUE
     custom = (e for e in nested if e.primitive.name == "custom_vjp_call")
-    if differentiable and not all(map(has_linear_vjp, custom)):
+    # A hijax primitive brings its own VJP. With `jax_custom_vjp3`, every custom VJP is one.
+    unknown = any(e.primitive.name == "call_hi_primitive" for e in nested)
+    if differentiable and (unknown or not all(map(has_linear_vjp, custom))):
         return Obstacle.CUSTOM_VJP
     return None
 
