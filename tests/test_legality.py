@@ -111,6 +111,12 @@ def test_a_loop_that_is_fed_zeros_keeps_its_start():
     matches_jit(fun, X, False, passes=SKIP)
 
 
+def test_a_function_applied_to_zeros_is_not_zero():
+    matches_jit(
+        lambda x, flag: (flag * jnp.tanh(x @ W)).at[0].apply(jnp.cos), X, False, passes=SKIP
+    )
+
+
 def test_a_discarded_read_of_a_ref_keeps_its_place():
     def fun(x, flag):
         ref = jax.new_ref(x)

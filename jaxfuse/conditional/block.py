@@ -14,10 +14,10 @@ from jaxfuse.conditional.divergence import (
     localized,
     vary_input,
 )
-from jaxfuse.conditional.effects import is_unrepeatable, recomputing
+from jaxfuse.conditional.effects import recomputing
 from jaxfuse.conditional.switch import Branch, switch, zeros
 from jaxfuse.conditional.vjp import Block, run_block, without_communication
-from jaxfuse.graph import nbytes, variables
+from jaxfuse.graph import holds, nbytes, primitives, variables
 from jaxfuse.graph.splicing import cast_like
 
 
@@ -108,7 +108,7 @@ def _suits_custom_vjp(side: ClosedJaxpr, save_residuals: bool) -> bool:
     mesh_axes = jax.sharding.get_abstract_mesh().manual_axes
     if compat.has_side_effects(side) or not compat.named_axes(side) <= {*mesh_axes}:
         return False
-    return save_residuals or not any(map(is_unrepeatable, side.eqns))
+    return save_residuals or not any(holds(eqn, primitives.UNREPEATABLE) for eqn in side.eqns)
 
 
 def _bytes_handed_on(side: ClosedJaxpr) -> int:

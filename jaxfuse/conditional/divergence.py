@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxfuse import compat
 from jaxfuse.conditional.switch import Branch
 from jaxfuse.graph import bodies, is_array, variables, walk
-from jaxfuse.graph.primitives import CUSTOM_DERIVATIVES
+from jaxfuse.graph.primitives import CUSTOM_DERIVATIVES, CUSTOM_VJPS
 
 Axes = frozenset[Any]
 
@@ -90,7 +90,7 @@ def localized(branch: Branch, inputs: Sequence[Any], axes: Axes) -> Branch:
 
 def rule_may_communicate(eqn: JaxprEqn, axes: Axes) -> bool:
     """Whether a custom derivative makes a value that differs between devices of a shared one."""
-    if eqn.primitive.name not in CUSTOM_DERIVATIVES | {"call_hi_primitive"}:
+    if eqn.primitive.name not in CUSTOM_DERIVATIVES | CUSTOM_VJPS:
         return False
     results = filter(is_array, eqn.outvars)
     varying = axes & {axis for var in results for axis in compat.varying_axes(var.aval)}

@@ -1,6 +1,5 @@
 """Recomputing a body that has effects, without repeating them."""
 
-from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -8,11 +7,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse import compat
 from jaxfuse.conditional.switch import Branch
-from jaxfuse.graph import Graph, as_function, bodies, inline_calls, variables, walk
-
-_CUSTOM_VJPS = frozenset({"call_hi_primitive", "custom_vjp_call"})
-# These declare no effect, but a second run can be counted, or gives other values.
-_UNREPEATABLE = frozenset({"buffer_callback", "pure_callback", "rng_uniform"})
+from jaxfuse.graph import Graph, as_function, holds, inline_calls, variables
+from jaxfuse.graph.primitives import CUSTOM_VJPS, UNREPEATABLE
 
 
 def recomputing(jaxpr: ClosedJaxpr) -> Branch:
@@ -25,7 +21,7 @@ def recomputing(jaxpr: ClosedJaxpr) -> Branch:
     graph = Graph(inline_calls(jaxpr))
     effects = {index for index, eqn in enumerate(graph.eqns) if _must_run_once(eqn)}
     # In both parts, a custom VJP would get its cotangent in two, and its rule may clip.
-    effects |= {i for i in graph.ancestors(effects) if _holds(graph.eqns[i], _CUSTOM_VJPS)}
+    effects |= {i for i in graph.ancestors(effects) if holds(graph.eqns[i], CUSTOM_VJPS)}
     pure = [index for index in range(len(graph.eqns)) if index not in effects]
     read = variables([*graph.inputs_of(pure), *graph.outvars])
     stored = [var for var in read if var not in graph.producer or graph.producer[var] in effects]
@@ -42,13 +38,4 @@ def recomputing(jaxpr: ClosedJaxpr) -> Branch:
 def _must_run_once(eqn: JaxprEqn) -> bool:
     atoms = (*eqn.invars, *eqn.outvars)
     only_arrays = all(isinstance(atom.aval, compat.ShapedArray) for atom in atoms)
-    return compat.has_side_effects(eqn) or not only_arrays or is_unrepeatable(eqn)
-
-
-def is_unrepeatable(eqn: JaxprEqn) -> bool:
-    return _holds(eqn, _UNREPEATABLE)
-
-
-def _holds(eqn: JaxprEqn, names: Collection[str]) -> bool:
-    nested = [eqn, *(inner for body in bodies(eqn) for inner, _ in walk(body))]
-    return any(each.primitive.name in names for each in nested)
+    return compat.has_side_effects(eqn) or not only_arrays or holds(eqn, UNREPEATABLE)

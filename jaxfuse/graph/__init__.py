@@ -1,6 +1,6 @@
 """What every pass needs to read a jaxpr and to change it."""
 
-from jaxfuse.graph.bodies import Scope, bodies, descend, walk
+from jaxfuse.graph.bodies import Scope, bodies, descend, holds, walk, with_nested
 from jaxfuse.graph.costs import flops, is_array, nbytes, size, total_flops
 from jaxfuse.graph.dependencies import Graph, connected_groups, variables
 from jaxfuse.graph.inlining import inline_calls
@@ -19,6 +19,7 @@ __all__ = [
     "connected_groups",
     "descend",
     "flops",
+    "holds",
     "inline_calls",
     "is_array",
     "nbytes",
@@ -29,4 +30,5 @@ __all__ = [
     "variables",
     "walk",
     "with_derivative_of",
+    "with_nested",
 ]

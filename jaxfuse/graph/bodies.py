@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
@@ -59,6 +59,16 @@ def walk(jaxpr: ClosedJaxpr) -> Iterator[tuple[JaxprEqn, Scope]]:
         for eqn in body.eqns:
             yield eqn, scope
             pending += [(inner, scope.enter(eqn)) for inner in bodies(eqn)]
+
+
+def with_nested(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """The equation, and every one inside it."""
+    return [eqn, *(inner for body in bodies(eqn) for inner, _ in walk(body))]
+
+
+def holds(eqn: JaxprEqn, names: Collection[str]) -> bool:
+    """Whether the equation is one of these primitives, or has one inside."""
+    return any(each.primitive.name in names for each in with_nested(eqn))
 
 
 def descend(

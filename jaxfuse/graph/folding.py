@@ -168,6 +168,8 @@ def _gives_zeros(eqn: JaxprEqn, zero: list[bool]) -> bool:
         return any(zero[:2])
     if name == "gather" and eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         return zero[0] and eqn.params["fill_value"] == 0
+    if name == "scatter" and eqn.params["update_jaxpr"] is not None:
+        return False  # `x.at[i].apply(f)`
     if name in _LINEAR_IN:
         return all(zero[_LINEAR_IN[name]])
     if name == "cond":

@@ -38,6 +38,12 @@ CONTRACTIONS = _names("conv_general_dilated dot_general")
 
 CUSTOM_DERIVATIVES = _names("custom_jvp_call custom_vjp_call")
 
+# Their backward rule needn't be linear. With `jax_custom_vjp3`, a custom VJP is a hijax primitive.
+CUSTOM_VJPS = _names("call_hi_primitive custom_vjp_call")
+
+# Declare no effect, but a second run can be counted, or gives other values.
+UNREPEATABLE = _names("buffer_callback pure_callback rng_uniform")
+
 # Run their one body once, on their own operands.
 CALLS = CUSTOM_DERIVATIVES | _names("closed_call eval_jaxpr jit remat2")
 

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jaxfuse import compat
 from jaxfuse.compat import Atom
 from jaxfuse.graph import primitives
-from jaxfuse.graph.bodies import bodies, walk
+from jaxfuse.graph.bodies import bodies, holds
 from jaxfuse.graph.dimensions import Flow, Part, Partial
 from jaxfuse.graph.rows import shifted
 from jaxfuse.graph.source import is_library_function
@@ -224,9 +224,7 @@ def derivatives_differ(stretch: Stretch) -> bool:
 
     They would for a custom rule, which can't be resized, and for ties in a maximum over rows.
     """
-    eqns = [stretch.graph.eqns[index] for index in stretch.flows]
-    eqns += [inner for eqn in eqns for body in bodies(eqn) for inner, _ in walk(body)]
-    custom = any(eqn.primitive.name in primitives.CUSTOM_DERIVATIVES for eqn in eqns)
+    custom = any(holds(stretch.graph.eqns[i], primitives.CUSTOM_DERIVATIVES) for i in stretch.flows)
     return custom or not {Partial.MAX, Partial.MIN}.isdisjoint(stretch.parts.values())
 
 

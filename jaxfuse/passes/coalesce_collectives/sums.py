@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
 from jaxfuse.compat import Atom
-from jaxfuse.graph import Graph, bodies, nbytes, primitives, size, variables, walk
+from jaxfuse.graph import Graph, holds, nbytes, primitives, size, variables
 from jaxfuse.passes.coalesce_collectives import reductions
 from jaxfuse.passes.coalesce_collectives.loops import Loop
 from jaxfuse.passes.coalesce_collectives.uniformity import Uniformity
@@ -21,11 +21,8 @@ CASTS = frozenset({"convert_element_type", "copy", "pvary"})
 UNARY = primitives.RESHAPES | {"broadcast_in_dim", "neg", "reduce_sum", "rev", "slice"}
 _LINEAR = ADDITIONS | CASTS | UNARY | {"div", "mul"}
 _FLOATS = frozenset(map(jnp.dtype, ("bfloat16", "float16", "float32", "float64")))
-# A custom VJP may clip, so it must see the cotangent of each trip and not their sum. The others may
-# give a new value each time.
-_PER_TRIP = frozenset(
-    {"buffer_callback", "call_hi_primitive", "custom_vjp_call", "pure_callback", "rng_uniform"}
-)
+# A custom VJP may clip, so it must see the cotangent of each trip and not their sum.
+_PER_TRIP = primitives.CUSTOM_VJPS | primitives.UNREPEATABLE
 
 _USED_OTHERWISE = "its result is not only added into the carry"
 _CHANGING_SCALE = "its result is scaled by a value that may change from trip to trip"
@@ -208,7 +205,4 @@ def _invariants(loop: Loop) -> set[Var]:
 
 
 def _may_run_outside(eqn: JaxprEqn) -> bool:
-    nested = [eqn, *(inner for body in bodies(eqn) for inner, _ in walk(body))]
-    return not compat.has_side_effects(eqn) and _PER_TRIP.isdisjoint(
-        e.primitive.name for e in nested
-    )
+    return not compat.has_side_effects(eqn) and not holds(eqn, _PER_TRIP)

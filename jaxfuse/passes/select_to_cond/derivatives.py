@@ -17,7 +17,9 @@ from jaxfuse.graph.folding import find_constants, value_of
 
 
 def has_linear_vjp(eqn: JaxprEqn) -> bool:
-    """Whether the rule of this `custom_vjp_call` is provably linear, and free of effects."""
+    """Whether the rule of this custom VJP is provably linear, and free of effects."""
+    if eqn.primitive.name != "custom_vjp_call":
+        return False
     inputs, outputs = (
         [at for at, atom in enumerate(atoms) if _is_inexact(atom)]
         for atoms in (eqn.invars, eqn.outvars)

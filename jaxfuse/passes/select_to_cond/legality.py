@@ -6,12 +6,9 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
-from jaxfuse.graph import Scope, bodies, is_array, variables, walk
+from jaxfuse.graph import Scope, bodies, holds, is_array, primitives, variables, with_nested
 from jaxfuse.graph.folding import Constants
 from jaxfuse.passes.select_to_cond.derivatives import has_linear_vjp
-
-# These declare no effect, but the caller can count how often they run.
-_OBSERVABLE = frozenset({"buffer_callback", "pure_callback", "rng_uniform"})
 
 
 class Obstacle(enum.Enum):
@@ -68,8 +65,8 @@ def obstacle(
 
     `differentiable` says that a transformation around the step may take its derivative.
     """
-    nested = [eqn, *(inner for body in bodies(eqn) for inner, _ in walk(body))]
-    if compat.has_side_effects(eqn) or any(e.primitive.name in _OBSERVABLE for e in nested):
+    nested = with_nested(eqn)
+    if compat.has_side_effects(eqn) or holds(eqn, primitives.UNREPEATABLE):
         return Obstacle.EFFECT
     if not all(isinstance(atom.aval, compat.ShapedArray) for atom in (*eqn.invars, *eqn.outvars)):
         return Obstacle.EFFECT
@@ -84,10 +81,8 @@ def obstacle(
         inexact = is_array(var) and jnp.issubdtype(var.aval.dtype, jnp.inexact)
         if inexact and var not in constants and divergent - compat.varying_axes(var.aval):
             return Obstacle.SHARED_VALUE
-    custom = (e for e in nested if e.primitive.name == "custom_vjp_call")
-    # A hijax primitive brings its own VJP. With `jax_custom_vjp3`, every custom VJP is one.
-    unknown = any(e.primitive.name == "call_hi_primitive" for e in nested)
-    if differentiable and (unknown or not all(map(has_linear_vjp, custom))):
+    custom = (e for e in nested if e.primitive.name in primitives.CUSTOM_VJPS)
+    if differentiable and not all(map(has_linear_vjp, custom)):
         return Obstacle.CUSTOM_VJP
     return None
 
