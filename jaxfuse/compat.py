@@ -289,13 +289,23 @@ def is_plain(eqn: JaxprEqn) -> bool:
     """Whether the equation has no XLA metadata, and works on whole values in device memory."""
     if eqn.ctx.xla_metadata or getattr(eqn.ctx, "compute_type", None):
         return False
-    return all(
-        isinstance(aval := atom.aval, ShapedArray)
+    return all(is_plain_value(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
+
+
+def is_plain_value(aval: Any) -> bool:
+    """Whether this is a whole array in device memory, with no reduction pending."""
+    return (
+        isinstance(aval, ShapedArray)
         and aval.memory_space == core.MemorySpace.Device
         and not (aval.sharding.spec.unreduced or aval.sharding.spec.reduced)
         and not (aval.mat.unreduced or aval.mat.reduced)
-        for atom in (*eqn.invars, *eqn.outvars)
     )
+
+
+def memory_space(aval: Any, sharding: Sharding | None) -> Any:
+    """Where a value lives: as its sharding says, if it has one, else as its type does."""
+    kind = sharding and sharding.memory_kind
+    return core.mem_kind_to_space(kind) if kind else aval.memory_space
 
 
 def is_backward(eqn: JaxprEqn) -> bool:
@@ -354,6 +364,7 @@ class Call:
         self._traced, self.leaves = pjit._infer_params(jitted._fun, jitted._jit_info, args, kwargs)
         params = self._traced.params
         self.name: str = params["name"]
+        self.keeps_unused: bool = params["keep_unused"]
         self.in_tree, self.out_tree = self._traced.in_tree, self._traced.out_tree
         self.program = Program(
             params["jaxpr"], params["donated_invars"], params["compiler_options_kvs"]
@@ -381,6 +392,10 @@ class Call:
     @functools.cached_property
     def out_shardings(self) -> tuple[Sharding | None, ...]:
         return tuple(_placed(s) for s in self._traced.params["out_shardings"])
+
+    @property
+    def states_every_sharding(self) -> bool:
+        return all(map(_placed, self._traced.params["in_shardings"])) and all(self.out_shardings)
 
     def devices(self) -> tuple[Any, ...] | None:
         """Where the call will run, or `None` if only an abstract mesh is known."""

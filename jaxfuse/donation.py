@@ -1,6 +1,8 @@
 """Which inputs are donated, and which outputs take their buffers."""
 
 import dataclasses
+import itertools
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -14,6 +16,9 @@ from jaxfuse import compat
 from jaxfuse.context import Finding
 from jaxfuse.graph import Graph
 from jaxfuse.state import Match, buffer_type, find_state
+
+# A quoted key may hold dots and brackets.
+_PATH_PART = re.compile(r"\['.*?'\]|[.\[]?[^.\[]+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +43,29 @@ def plan_donation(
     jaxpr, by_user = call.program.jaxpr, call.program.donated
     findings = []
     aliases: dict[int, int] = {}
+    if not (donate or any(by_user)):
+        return Donation(by_user, aliases)
+    # JAX drops the other inputs before it pairs.
+    read = range(len(by_user)) if call.keeps_unused else _read_inputs(jaxpr)
     if donate:
+        unsafe = _might_change_memory(call)
         matches, unclear = find_state(jaxpr, call.in_tree, call.out_tree)
         for inputs, outputs in state_filter(call, matches) if state_filter else matches:
-            aliases.update((i, o) for i, o in zip(inputs, outputs) if _can_alias(call, i, o))
-            findings.append(Finding("applied", f"donated {_path(call, inputs)}"))
+            pairs = {i: o for i, o in zip(inputs, outputs) if _can_alias(call, i, o)}
+            aliases |= {i: o for i, o in pairs.items() if i not in unsafe}
+            if taken := [i for i in inputs if i in aliases]:
+                findings.append(Finding("applied", f"donated {_path(call, taken)}"))
+            if moved := [i for i in inputs if i not in pairs and not by_user[i]]:
+                reason = f"{_path(call, moved)} comes back in another sharding or memory"
+                findings.append(Finding("declined", reason, hint="place it as it is returned"))
+            if risky := [i for i in pairs if i in unsafe and not by_user[i]]:
+                reason = f"JAX might give {_path(call, risky)} to a result in another memory"
+                findings.append(
+                    Finding("declined", reason, hint="state in_shardings and out_shardings")
+                )
         if donate == "all":
-            spare = _pair_in_order(call, range(len(by_user)), aliases)
+            others = sorted(set(read) - unsafe, key=lambda i: (not by_user[i], i))
+            spare = _pair_in_order(call, others, aliases)
             findings += [Finding("applied", f"donated {call.input_names[i]}") for i in spare]
             aliases |= spare
         findings += [_unclear(call, group) for group in unclear if group[0][0] not in aliases]
@@ -54,7 +75,6 @@ def plan_donation(
     donated = tuple(user or i in aliases for i, user in enumerate(by_user))
     if not any(donated):
         return Donation(donated, {}, findings=tuple(findings))
-    read = _read_inputs(jaxpr)  # JAX drops the others before it pairs.
     by_jax = _pair_in_order(call, [i for i in read if donated[i]], {})
     if not donate:
         return Donation(donated, by_jax)
@@ -72,13 +92,29 @@ def _read_inputs(jaxpr: ClosedJaxpr) -> list[int]:
     ]
 
 
+def _might_change_memory(call: compat.Call) -> set[int]:
+    """With effects JAX pairs, and it heeds memories only if it knows every sharding."""
+    if call.states_every_sharding or not compat.has_side_effects(call.program.jaxpr):
+        return set()
+    memories = defaultdict(set)
+    for aval, stated in zip(call.out_avals, call.out_shardings):
+        if isinstance(aval, compat.ShapedArray):
+            memories[buffer_type(aval)].add(compat.memory_space(aval, stated))
+    return {i for i, aval in enumerate(call.in_avals) if len(memories[buffer_type(aval)]) > 1}
+
+
 def _can_alias(call: compat.Call, source: int, target: int) -> bool:
     before, after = call.in_avals[source], call.out_avals[target]
     stated: Sharding | None = call.out_shardings[target]
-    if stated is None:
-        return tuple(before.sharding.spec) == tuple(after.sharding.spec)
     given = call.in_shardings[source]
-    return given is None or stated.is_equivalent_to(given, before.ndim)
+    # XLA aborts the process if a result takes a buffer in another memory.
+    if compat.memory_space(before, given) != compat.memory_space(after, stated):
+        return False
+    if stated is None:
+        return before.sharding.spec == after.sharding.spec
+    if given is None:
+        return stated.is_fully_replicated
+    return stated.is_equivalent_to(given, before.ndim)
 
 
 def _pair_in_order(
@@ -98,14 +134,14 @@ def _pair_in_order(
     return pairs
 
 
-def _path(call: compat.Call, leaves: range) -> str:
+def _path(call: compat.Call, leaves: Sequence[int]) -> str:
     """The pytree path that the leaves share."""
     first, last = call.input_names[leaves[0]], call.input_names[leaves[-1]]
     if len(leaves) == 1:
         return first
-    shared = next((i for i, (a, b) in enumerate(zip(first, last)) if a != b), len(first))
-    end = max(first.rfind("[", 0, shared + 1), first.rfind(".", 0, shared + 1))
-    return f"{first[:end]} ({len(leaves)} arrays)"
+    parts = zip(_PATH_PART.findall(first), _PATH_PART.findall(last))
+    shared = "".join(a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], parts))
+    return f"{shared} ({len(leaves)} arrays)"
 
 
 def _unclear(call: compat.Call, group: Sequence[range]) -> Finding:

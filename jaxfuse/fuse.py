@@ -39,6 +39,11 @@ class _Prepared:
     has_run: bool = False
 
 
+def _finds_nans() -> bool:
+    """To find a NaN, jit runs the function again, so nothing may be donated then."""
+    return jax.config.jax_debug_nans or jax.config.jax_debug_infs
+
+
 class Fused:
     """A function under `fuse`. Call it as you would the jitted function."""
 
@@ -60,21 +65,32 @@ class Fused:
         # The runtime refuses a donated array that is passed twice, and on several devices it may
         # have used some of the buffers by then.
         repeats = repeated_arrays(jax.tree.leaves((args, kwargs)))
-        if repeats in self._harmless_repeats or jax.config.jax_disable_jit:
+        # The dispatcher's cache doesn't know of `debug_nans`, and may hold a program that donates.
+        if (repeats in self._harmless_repeats and not _finds_nans()) or jax.config.jax_disable_jit:
             try:
                 return self._dispatch(*args, **kwargs)
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 if not compat.is_shared_donation(error):  # Two arrays may have one buffer, too.
                     raise
         call = compat.Call(self._jitted, args, kwargs)
-        if not any(
-            itertools.compress(self._prepare(call).program.donated, repeated_arrays(call.leaves))
-        ):
+        clashes = itertools.compress(
+            self._prepare(call).program.donated, repeated_arrays(call.leaves)
+        )
+        # Nested or finding NaNs, a call donates nothing, which says nothing about other calls.
+        if not (any(clashes) or compat.is_nested() or _finds_nans()):
             self._harmless_repeats.add(repeats)
         return self._run(call, shares_buffers=True)[0]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __deepcopy__(self, memo: Any) -> "Fused":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled without what it has compiled."""
+        state = {"_state_filter": self._state_filter}
+        return functools.partial(Fused, **self._options), (self._fun,), state
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As on `jax.jit`. Its `.jaxpr` is the rewritten program."""
@@ -121,7 +137,7 @@ class Fused:
         if not compat.is_nested():
             devices = call.devices()
             shardings = tuple(s if s and s.num_devices > 1 else None for s in call.in_shardings)
-        placement = devices, shardings, compat.is_nested(), compat.is_staged()
+        placement = devices, shardings, compat.is_nested(), compat.is_staged(), _finds_nans()
         prepared = self._by_placement(call.program.jaxpr)
         if placement not in prepared:
             platform = devices[0].platform if devices else jax.default_backend()
@@ -132,9 +148,7 @@ class Fused:
     def _rewrite(self, call: compat.Call, context: Context) -> _Prepared:
         donation = Donation((False,) * len(call.leaves), {})
         if not context.nested:
-            # To find a NaN, jit runs the function again, so it donates nothing then.
-            donate = not (jax.config.jax_debug_nans or jax.config.jax_debug_infs) and self._donate
-            donation = plan_donation(call, donate, self._state_filter)
+            donation = plan_donation(call, not _finds_nans() and self._donate, self._state_filter)
         context = dataclasses.replace(context, donated=donation.donated, aliases=donation.aliases)
         start = Rewritten(call.program.jaxpr)
         if donation.findings:

@@ -160,3 +160,92 @@ def test_the_report_names_what_was_donated():
     both = {"params": {"u": fresh(4, 4), "v": fresh(4, 2)}, "other": fresh(5)}
     reported = messages(jaxfuse.fuse(step, donate=True), both, fresh(8, 4), kind="applied")
     assert reported == "donated both['params'] (2 arrays)"
+
+
+def test_a_leaf_that_is_not_yet_sharded_is_declined_without_a_warning(mesh):
+    step, state = lambda s: {"w": s["w"] + 1}, {"w": fresh(8)}
+    split = NamedSharding(mesh, P("d"))
+    assert deleted_by(step, state, out_shardings=split) == ({"w": False},)
+    fused = jaxfuse.fuse(step, donate=True, out_shardings=split)
+    assert not messages(fused, state, kind="applied")
+    assert "s['w'] comes back in another sharding" in messages(fused, state, kind="declined")
+
+
+@pytest.mark.parametrize("donate", [True, "all"])
+@pytest.mark.parametrize("goes_back", [False, True])
+def test_no_result_takes_a_buffer_in_another_memory(donate, goes_back):
+    def step(s):
+        moment = jax.device_put(s["m"], jax.memory.Space.Device) + 1
+        moment = jax.device_put(moment, jax.memory.Space.Host) if goes_back else moment
+        return s["w"] * 2, {"m": moment, "w": s["w"] + 1}
+
+    host = fresh(4).sharding.with_memory_kind("pinned_host")
+    state = {"m": jax.device_put(fresh(4), host), "w": fresh(4, seed=1)}
+    expected = jax.jit(step)(state)
+    assert_same(jaxfuse.fuse(step, donate=donate)(state), expected)
+    assert state["w"].is_deleted() and state["m"].is_deleted() == goes_back
+
+
+def test_state_that_holds_a_partial_sum():
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(normal(8, 4), P("d"))
+        gram = lambda x: jnp.dot(x.T, x, out_sharding=P(unreduced={"d"}))
+        total = jax.jit(gram)(x)
+        new = jaxfuse.fuse(lambda total, x: total + gram(x), donate=True)(total, x)
+        assert_same(jax.reshard(new, P()), 2 * jnp.dot(x.T, x, out_sharding=P()))
+    assert total.is_deleted()
+
+
+def test_the_state_keeps_its_buffers_when_unused_inputs_are_kept():
+    step = lambda s, x: (x * 2, {"last": x + 3, "w": s["w"] + 1})
+    state = {"last": fresh(4), "w": fresh(4, seed=1)}
+    address = state["w"].unsafe_buffer_pointer()
+    _, new = jaxfuse.fuse(step, donate=True, keep_unused=True)(state, fresh(4, seed=2))
+    assert new["w"].unsafe_buffer_pointer() == address
+    assert_same(new["w"], normal(4, seed=1) + 1)
+
+
+def test_all_leaves_a_result_to_the_users_choice_and_passes_over_unused_inputs():
+    args = lambda: (fresh(4), fresh(4, seed=1))
+    step = lambda a, b: a + b
+    assert deleted_by(step, *args(), donate="all", donate_argnums=1) == (False, True)
+    step = lambda unused, b: b.astype(int)
+    assert deleted_by(step, jnp.arange(4), fresh(4), donate="all") == (False, False)
+    fused = jaxfuse.fuse(step, donate="all")
+    assert not messages(fused, jnp.arange(4), fresh(4), kind="applied")
+
+
+def test_debug_nans_can_be_switched_on_and_off_between_calls():
+    step = jaxfuse.fuse(lambda w: w / w, donate=True)
+    for _ in range(2):
+        with jax.debug_nans(True), pytest.raises(FloatingPointError, match="div"):
+            step(jnp.zeros(4))
+        step(w := fresh(4))
+        assert w.is_deleted()
+
+
+def test_a_nested_call_does_not_make_a_repeated_array_look_harmless(capfd):
+    step = jaxfuse.fuse(lambda s: [s[0] + 1, s[1] + 2], donate=True)
+    jax.jit(lambda w: step([w, w]))(fresh(4))
+    for _ in range(2):
+        assert_same(step([fresh(4)] * 2), [normal(4) + 1, normal(4) + 2])
+    assert "twice" not in capfd.readouterr().err
+
+
+def test_the_report_keeps_dotted_keys_whole():
+    step = jaxfuse.fuse(lambda s: jax.tree.map(jnp.negative, s), donate=True)
+    state = {"layer.0": fresh(4), "layer.1": fresh(3)}
+    assert messages(step, state, kind="applied") == "donated s (2 arrays)"
+
+
+@pytest.mark.parametrize("stated", ["none", "results", "all"])
+def test_a_result_on_the_host_takes_no_buffer_in_a_step_with_effects(stated):
+    def step(s):
+        jax.debug.callback(lambda: None)
+        return jax.device_put(s["w"] * 2, jax.memory.Space.Host), {"w": s["w"] + 1}
+
+    device = fresh(4).sharding
+    results = {"out_shardings": (device.with_memory_kind("pinned_host"), device)}
+    options = {"none": {}, "results": results, "all": results | {"in_shardings": device}}[stated]
+    assert deleted_by(step, {"w": fresh(4)}, **options) == ({"w": stated == "all"},)

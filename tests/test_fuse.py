@@ -1,5 +1,7 @@
+import copy
 import dataclasses
 import logging
+import pickle
 import subprocess
 import sys
 
@@ -244,3 +246,11 @@ def test_declines_past_its_limits_of_size_and_nesting():
         (fun := nest(fun, 1)).trace(1.0)
     deep = jaxfuse.fuse(fun, passes=[Replace()], strict=True)
     assert "nests deeper" in messages(deep, 1.0, kind="declined")
+
+
+def test_can_be_copied_and_pickled():
+    fused = jaxfuse.fuse(abs, donate=True)
+    fused(normal(4))
+    for again in copy.deepcopy(fused), pickle.loads(pickle.dumps(fused)):
+        assert_same(again(x := jnp.copy(normal(4))), abs(normal(4)))
+        assert x.is_deleted()
