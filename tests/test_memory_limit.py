@@ -151,6 +151,9 @@ def test_raises_under_an_outer_jit():
         ("2 megabytes", 2 * 10**6),
         ("512 MIB", 512 << 20),
         ("1024", 1024),
+        (".5GB", 5 * 10**8),
+        ("8 Gbytes", 8 * 10**9),
+        ("2 gibibytes", 2 << 30),
         (8e9, 8 * 10**9),
         (" Auto", "auto"),
     ],
@@ -159,7 +162,33 @@ def test_sizes_as_people_type_them(typed, size):
     assert parse_limit(typed) == size
 
 
-@pytest.mark.parametrize("typed", ["", "lots", "1,5G", "-1G", "16 grams", "80%", 0, 0.8, True, [1]])
+@pytest.mark.parametrize(
+    "typed", ["", "lots", "1,5G", "-1G", "16 gigobytes", "16 grams", "80%", 0, 0.8, True, [1]]
+)
 def test_bad_sizes_name_the_argument(typed):
     with pytest.raises((TypeError, ValueError), match="memory_limit must be"):
         jaxfuse.fuse(jnp.sin, memory_limit=typed)
+
+
+def test_recomputes_beside_partial_sums():
+    gradient, weights, x = unrolled(rowwise, depth=4)
+    step = lambda weights, x: gradient(jax.reshard(weights, jax.P(reduced={"d"})), x)
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        args = jax.device_put(weights, jax.P()), jax.device_put(x, jax.P("d"))
+        whole = lambda *args: jax.reshard(step(*args), jax.P())
+        fused = matches_jit(whole, *args, passes=[Recompute(MOST_EFFORT)])
+        assert "recomputed" in messages(fused, *args, kind="applied")
+
+
+def test_recomputation_keeps_the_options_that_a_pass_asked_for():
+    class Asking:
+        def run(self, jaxpr, context):
+            context.compiler_options["xla_embed_ir_in_executable"] = False
+            return jaxpr
+
+    step, *args = scanned(normalised)
+    limit = int(0.7 * peak(jax.jit(step), *args))
+    fused = jaxfuse.fuse(step, passes=[Asking()], memory_limit=limit)
+    assert "recomputed" in messages(fused, *args, kind="applied")
+    assert "xla_embed_ir_in_executable" in dict(fused._prepared_for(args).program.compiler_options)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from jaxfuse.context import Pass
 from jaxfuse.graph import Graph, Timeline, inline_calls, walk
+from jaxfuse.graph.scheduling import FRUGAL_SCHEDULER
 from jaxfuse.passes import ChainUpdates, ReleaseBuffers, SelectToCond, TileRows
 from jaxfuse.passes.recompute import MOST_EFFORT, Recompute
 from jaxfuse.pipeline import Rewritten
@@ -64,7 +65,8 @@ class Ladder:
         if levers.effort:
             start = self.rewrite(dataclasses.replace(levers, effort=0))
             # XLA's memory-saving scheduler puts weight gradients off, which keeps every copy alive.
-            start = dataclasses.replace(start, compiler_options={})
+            options = {k: v for k, v in start.compiler_options.items() if k not in FRUGAL_SCHEDULER}
+            start = dataclasses.replace(start, compiler_options=options)
             passes = [Recompute(levers.effort)]
         # A pass that failed has warned once, and is not tried again.
         result = self._run(start, [p for p in passes if type(p).__name__ not in self._failed])
@@ -77,7 +79,8 @@ class Ladder:
     @property
     def can_reschedule(self) -> bool:
         """Whether XLA has a scheduler that saves memory, and the usual passes didn't ask for it."""
-        return self._platform == "cpu" and not self.rewrite(Levers()).compiler_options
+        asked = self.rewrite(Levers()).compiler_options
+        return self._platform == "cpu" and asked.keys().isdisjoint(FRUGAL_SCHEDULER)
 
     def cheapest(self, most: float, after: Levers) -> Levers | None:
         """The cheapest levers beyond `after` whose estimate is within `most`, else the strongest."""

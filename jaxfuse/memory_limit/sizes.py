@@ -11,6 +11,9 @@ from jaxfuse.context import Context
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.offline import offline_memory
 
+_PREFIXES = "[kmgtp]|kilo|mega|giga|tera|peta|kibi|mebi|gibi|tebi|pebi"
+_SIZE = re.compile(rf"\d*\.?\d+\s*([kmgtp]i?b?|b|({_PREFIXES})?bytes?)?")
+
 
 def parse_limit(limit: Any) -> int | str | None:
     """Bytes, `"auto"` or `None`."""
@@ -24,9 +27,9 @@ def parse_limit(limit: Any) -> int | str | None:
         if (text := limit.strip().lower()) == "auto":
             return "auto"
         # The library goes by a unit's first letter, so it would take "16 grams", and misread "16Gi".
-        if not re.fullmatch(r"\d+(\.\d+)?\s*([kmgtp]i?b?|b|([kmgt]\w{3})?bytes?)?", text):
+        if not _SIZE.fullmatch(text):
             raise ValueError(f"memory_limit must be {forms}, but got {limit!r}")
-        size = humanfriendly.parse_size(text + "b" * text.endswith("i"))
+        size = humanfriendly.parse_size("0" + text + "b" * text.endswith("i"))
     if not 1 <= size < math.inf:
         raise ValueError(f"memory_limit must be at least one byte, and finite, but got {limit!r}")
     return int(size)

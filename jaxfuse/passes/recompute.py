@@ -134,9 +134,14 @@ def _cotangent_at(graph: Graph, backward: set[int], index: int) -> Var | None:
     for earlier in reversed(range(index)):
         for var in graph.eqns[earlier].outvars if earlier in backward else ():
             read = any(i >= index and i in backward for i in graph.consumers(var))
-            if read and is_array(var) and jnp.issubdtype(var.aval.dtype, jnp.inexact):
+            if read and _can_gate(var) and jnp.issubdtype(var.aval.dtype, jnp.inexact):
                 return var
     return None
+
+
+def _can_gate(var: Var) -> bool:
+    """A partial sum, or a value on the host, can't be compared or selected."""
+    return is_array(var) and compat.is_plain_value(var.aval)
 
 
 def _rewrite(graph: Graph, segments: Sequence[Segment], platform: str) -> ClosedJaxpr:
@@ -176,7 +181,7 @@ def _gated(piece: ClosedJaxpr, gate: Var) -> ClosedJaxpr:
         return [cast_like(jnp.where(is_open, value, jnp.zeros_like(value)), jax.typeof(value))]
 
     for index, eqn in enumerate(graph.eqns):
-        operands = [v for v in variables(eqn.invars) if is_array(v)]
+        operands = [v for v in variables(eqn.invars) if _can_gate(v)]
         operands = [v for v in operands if axes <= compat.varying_axes(v.aval)]
         if not waiting.isdisjoint(graph.predecessors[index]):
             waiting.add(index)
