@@ -4,6 +4,7 @@ import dataclasses
 import math
 import statistics
 import time
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -113,6 +114,8 @@ def tune(fun: Callable[..., Any], *args: Any, **fuse_options: Any) -> Tuning:
         The table. Its `.passes` is the fastest list, or the defaults if no gain exceeds the noise.
         With several processes, call it in all of them: each gets the choice of process 0.
     """
+    if isinstance(fun, types.MethodType) and isinstance(fun.__func__, Fused):
+        return tune(fun.__func__, fun.__self__, *args, **fuse_options)
     if isinstance(fun, Fused):
         return tune(fun._fun, *args, **fun._options | fuse_options)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(args)):
@@ -147,7 +150,8 @@ def _candidates(usual: Sequence[Pass]) -> Iterator[Row]:
         yield Row(f"no {type(left_out).__name__}", PassList(p for p in usual if p is not left_out))
     for variant in _VARIANTS:
         varied = PassList(variant if type(each) is type(variant) else each for each in usual)
-        yield Row(_as_code(variant).removeprefix("jaxfuse."), varied)
+        if varied != tuple(usual):
+            yield Row(_as_code(variant).removeprefix("jaxfuse."), varied)
 
 
 def _prepare(
@@ -167,18 +171,27 @@ def _prepare(
                 continue
             programs.add(program)
             row.peak_bytes = peak_bytes(lowered.compile())
-            result = jax.block_until_ready(step(*_copies(args)))
+            result = _outcome(step, _copies(args))
             # If `jit` itself runs out of memory, the first candidate that runs is the reference.
-            expected = expected or [result, step(*_copies(args, jitter=True))]
+            expected = expected or [result, _outcome(step, _copies(args, jitter=True))]
             if difference := first_difference(result, *expected):
                 row.error = f"wrong: {difference}"
-        except (JaxfuseError, jax.errors.JaxRuntimeError, MemoryError) as error:
-            row.error = f"failed: {str(error).splitlines()[0]}"
+        except Exception as error:
+            if not rows and not isinstance(error, jax.errors.JaxRuntimeError | MemoryError):
+                raise  # Plain `jit` rejects the function or its arguments.
+            row.error = f"failed: {(str(error) or type(error).__name__).splitlines()[0]}"
         if not _in_all_processes(not row.error):
             row.error = row.error or "failed in another process"
         rows.append(row)
         steps.append(step)
     return rows, steps
+
+
+def _outcome(step: Fused, args: tuple[Any, ...]) -> Any:
+    """What a call returns, and what it leaves in any refs that it was given."""
+    result = step(*args)
+    written = [leaf[...] for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Ref)]
+    return jax.block_until_ready({"returned": result, "refs": written} if written else result)
 
 
 def _copies(args: tuple[Any, ...], jitter: bool = False) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from helpers import assert_same, normal
+from jax.extend.core import Primitive
 
 import jaxfuse
 from jaxfuse.tolerance import first_difference
@@ -27,6 +28,14 @@ class Failing:
         raise MemoryError("out of memory")
 
 
+@dataclasses.dataclass(frozen=True)
+class Unlowerable:
+    def run(self, jaxpr, context):
+        unknown = Primitive("unknown")
+        unknown.def_abstract_eval(lambda w: w)
+        return jax.make_jaxpr(lambda w, x: [unknown.bind(w)])(*jaxpr.in_avals)
+
+
 def test_times_distinct_candidates_and_leaves_the_arguments(capsys):
     args = {"w": normal(4, 64)}, normal(8, 4)
     result = jaxfuse.tune(jaxfuse.fuse(step, donate=True), *args)
@@ -40,12 +49,17 @@ def test_times_distinct_candidates_and_leaves_the_arguments(capsys):
 
 
 @pytest.mark.parametrize(
-    ("broken", "note"), [(Wrong(), "wrong: result['w']"), (Failing(), "out of memory")]
+    ("broken", "note"),
+    [
+        (Wrong(), "wrong: result['w']"),
+        (Failing(), "out of memory"),
+        (Unlowerable(), "failed: MLIR"),
+    ],
 )
 def test_a_wrong_or_failing_candidate_is_a_row(broken, note):
     result = jaxfuse.tune(step, {"w": normal(4, 64)}, normal(8, 4), passes=[broken])
     assert note in result.rows[1].error and note in str(result)
-    assert result.passes == ()
+    assert result.passes == () and len(result.rows) == 2
 
 
 def test_a_gain_within_the_noise_does_not_displace_the_defaults():
@@ -77,3 +91,24 @@ def test_the_check_catches_wrong_values_types_and_new_nans():
     for wrong in (x + 1e-3, x.at[0].set(jnp.nan), x.astype(jnp.bfloat16), x[:3], [x]):
         assert first_difference(wrong, x)
     assert first_difference(x + 1e-3, x, jittered=x - 1e-3) is None
+
+
+def test_checks_what_a_candidate_writes_to_refs():
+    def add(ref, by=1):
+        ref[...] += by
+
+    class AddsTwo:
+        def run(self, jaxpr, context):
+            return jax.make_jaxpr(lambda ref: add(ref, 2))(*jaxpr.in_avals)
+
+    result = jaxfuse.tune(add, jax.new_ref(normal(4)), passes=[AddsTwo()])
+    assert "wrong: result['refs']" in result.rows[1].error
+
+
+def test_takes_a_fused_method():
+    class Model:
+        @jaxfuse.fuse(static_argnums=0, memory_limit="1GB", passes=())
+        def step(self, x):
+            return x + 1
+
+    assert all(row.times for row in jaxfuse.tune(Model().step, normal(4)).rows)
