@@ -382,3 +382,17 @@ def test_a_collective_behind_a_pred_that_differs_is_refused(mesh):
     loss = diverging(gated("recompute", lambda x, w: lax.psum(x, "d")), mesh)
     with pytest.raises(ValueError, match="pred differs between the devices"):
         jax.eval_shape(loss, X, W, True)
+
+
+@pytest.mark.parametrize("residuals", ["recompute", "save"])
+def test_a_shared_result_gets_its_cotangent_whole(residuals):
+    clip = jax.custom_vjp(lambda w: w)
+    clip.defvjp(lambda w: (w, None), lambda _, g: (jnp.minimum(g, 1),))
+
+    def loss(w, scale):
+        row = lambda x: conditional_block(True, lambda x: (2 * x, clip(w)), x, residuals=residuals)
+        return scale * jax.vmap(row, out_axes=(0, None))(jnp.ones(4096))[1]
+
+    one, tiny = jnp.float16(1), jnp.float16(2**-14)
+    assert jax.grad(loss)(one, 8 * one) == 1
+    assert jax.grad(loss)(one, tiny) == tiny

@@ -23,7 +23,7 @@ ad.defjvp(_graft_p, None, lambda tangent, value, twin, active: tangent, None)
 
 
 def graft(value: Any, twin: Any, active: Any) -> Any:
-    """`value`, with the derivative of `twin`. Rows in which `active` holds share its cotangent."""
+    """`value`, with the derivative of `twin`. If shared, that of the first `active` row."""
     return _graft_p.bind(value, twin, jnp.broadcast_to(active, jnp.shape(value)))
 
 
@@ -33,8 +33,11 @@ def _graft_rows(args: Any, dims: Any) -> tuple[Any, int | None]:
     twin, active = (batching.bdim_at_front(args[i], dims[i], rows) for i in (1, 2))
     if dims[0] is not None:
         return _graft_p.bind(jnp.moveaxis(args[0], dims[0], 0), twin, active), 0
-    mean = jnp.where(active, twin, 0).sum(0) / jnp.maximum(active.sum(0), 1).astype(twin.dtype)
-    return _graft_p.bind(args[0], mean, active.any(0)), None
+    # One row takes the whole cotangent. A part of it might underflow, or escape a rule that clips.
+    number = jnp.where(active, lax.broadcasted_iota(jnp.int32, active.shape, 0), rows)
+    first = active & (number == number.min(0, keepdims=True, initial=rows))
+    chosen = lax.reduce_sum(jnp.where(first, twin, 0), (0,))
+    return _graft_p.bind(args[0], chosen, active.any(0)), None
 
 
 batching.primitive_batchers[_graft_p] = _graft_rows
