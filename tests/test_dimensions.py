@@ -105,6 +105,9 @@ def parts_of_results(fun, *args):
     [
         (lambda x: (x.T, x.reshape(-1), x.sum(0), x.max()), [1, 0, Partial.SUM, Partial.MAX]),
         (lambda x: (x.cumsum(0), x.sort(0), x[::-1], x[1:], x.prod(0)), ["mixed"] * 5),
+        (lambda x: [lax.squeeze(x[None, :, :1], (0, 2))], [0]),
+        (jax.checkpoint(lambda x: [x + lax.rng_uniform(0.0, 1.0, ())]), ["mixed"]),
+        (jax.checkpoint(lambda x: [x.sum(0).astype(jnp.bfloat16)]), [Partial.SUM]),
         (lambda x: (jnp.fft.fft(x), x.T.reshape(-1)), ["mixed"] * 2),
         (lambda x: lax.scan(lambda c, row: (c + row, c), x[0], x), ["mixed"] * 2),
         (lambda x: lax.scan(lambda c, _: (jnp.sin(c), c.T @ c), x, length=2), [0, Partial.SUM]),

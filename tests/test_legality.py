@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_same, matches_jit, normal
+from helpers import assert_same, count, matches_jit, messages, normal
 from jax import P, lax
+from jax.sharding import AxisType, NamedSharding, auto_axes, reshard
 
 import jaxfuse
 from jaxfuse.graph.residuals import can_repeat
@@ -131,3 +132,74 @@ def test_a_custom_vjp_is_not_repeated():
     clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
     [rule], [sine] = (jax.make_jaxpr(fun)(X).eqns for fun in (clip, lax.sin))
     assert can_repeat(sine) and not can_repeat(rule)
+
+
+TILE, EARLY = [jaxfuse.TileRows(3)], [jaxfuse.ChainUpdates("early")]
+ROWS, WIDE, STACK = normal(22, 3), normal(3, 8), normal(4, 3, 3)
+
+
+def two_devices(kind):
+    return jax.make_mesh((2,), ("d",), (kind,), devices=jax.devices("cpu")[:2])
+
+
+def stack_gradient(stack):
+    return jax.grad(lambda s: lax.scan(lambda h, w: (jnp.tanh(h @ w), None), X, s)[0].sum())(stack)
+
+
+def test_a_share_does_not_overflow_where_its_sum_is_finite():
+    signs = jnp.sign(jnp.arange(24.0) - 11.5)[:, None]
+    total = jax.checkpoint(lambda h: h.sum().astype(jnp.float16))
+    fun = lambda x: total(jnp.floor(jnp.tanh(x @ WIDE) ** 2 / 2) + 1e4 * signs)
+    matches_jit(fun, normal(24, 3), passes=TILE)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
+def test_a_tiled_result_keeps_its_stated_sharding(wrap):
+    with jax.set_mesh(two_devices(AxisType.Auto)):
+        head = wrap(lambda h: lax.with_sharding_constraint(h[:, :2], P()))
+        x = jax.device_put(ROWS, P("d"))
+        fused = matches_jit(lambda x: head(jnp.sin(jnp.tanh(x @ WIDE))), x, passes=TILE)
+        assert count(fused, x, name="scan") and fused(x).is_fully_replicated
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_an_update_keeps_its_layers_split(kind):
+    place = reshard if kind is AxisType.Explicit else lax.with_sharding_constraint
+    with jax.set_mesh(two_devices(kind)):
+        fused = matches_jit(lambda s: place(s - stack_gradient(s), P("d")), STACK, passes=EARLY)
+        assert fused(STACK).sharding.spec[0] == "d"
+
+
+def test_rows_that_are_resharded_inside_are_tiled_shard_by_shard():
+    with jax.set_mesh(two_devices(AxisType.Explicit)):
+        fused = matches_jit(lambda x: jnp.sin(reshard(x, P("d")) @ WIDE).sum(), ROWS, passes=TILE)
+        assert "each of 2 shards" in messages(fused, ROWS, kind="applied")
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda w: lax.while_loop(lambda w: w.sum() ** 2 < 99, lambda w: 2 * w, w),
+        lambda w: jax.shard_map(jnp.sin, in_specs=P(), out_specs=P())(w),
+        lambda w: jax.device_put(w, NamedSharding(two_devices(AxisType.Explicit), P())),
+    ],
+    ids=["while", "shard_map", "device_put"],
+)
+def test_what_names_the_whole_mesh_stays_out_of_a_shard(prepare):
+    layer = jax.checkpoint(lambda x, w: jnp.sin(x @ prepare(w)))
+    with jax.set_mesh(two_devices(AxisType.Explicit)):
+        args = jax.device_put((ROWS, WIDE), (P("d"), P()))
+        matches_jit(lambda x, w: layer(x, w).sum(), *args, passes=TILE)
+
+
+@pytest.mark.parametrize("passes", [TILE, SKIP], ids=["tiles", "cond"])
+@pytest.mark.parametrize("kind", ["unreduced", "auto_axes"])
+def test_types_that_cannot_enter_a_loop_or_a_cond(passes, kind):
+    def gram(x, flag, out_sharding=None):
+        h = jnp.where(flag, jnp.tanh(x @ WIDE), 0)
+        return jnp.einsum("bi,bj->ij", x, h, out_sharding=out_sharding)
+
+    unreduced = lambda *args: reshard(gram(*args, P(unreduced={"d"})), P())
+    with jax.set_mesh(two_devices(AxisType.Explicit)):
+        fun = unreduced if kind == "unreduced" else auto_axes(gram, out_sharding=P())
+        matches_jit(fun, jax.device_put(ROWS, P("d")), True, passes=passes)

@@ -10,9 +10,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from jaxfuse import compat
 from jaxfuse.graph import primitives
 
 
@@ -41,7 +43,37 @@ class Flow:
 def primitive_flows(eqn: JaxprEqn) -> list[Flow]:
     """One flow for each dimension that the equation keeps unmixed, or only reduces."""
     rule = _RULES.get(eqn.primitive.name)
-    return list(rule(eqn)) if rule and not eqn.effects else []
+    return list(rule(eqn)) if rule and not eqn.effects and can_cut(eqn) else []
+
+
+def can_cut(eqn: JaxprEqn) -> bool:
+    """Whether the equation's types let its values be sliced, or cross into a new loop or `cond`."""
+    return not _defers_reduction(eqn) and not _has_other_mesh(eqn)
+
+
+def _has_other_mesh(eqn: JaxprEqn) -> bool:
+    """Whether the equation is in or at the edge of `auto_axes` or `explicit_axes`."""
+    atoms = (*eqn.invars, *eqn.outvars) if eqn.primitive.name == "reshard" else eqn.outvars
+    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in _arrays(atoms))]
+    return len({mesh.axis_types for mesh in meshes if not mesh.empty}) > 1
+
+
+def _defers_reduction(eqn: JaxprEqn) -> bool:
+    """Whether a type here is `unreduced` or `reduced`, which no slice or constant can stand for."""
+    arrays = _arrays((*eqn.invars, *eqn.outvars))
+    return any(x.unreduced or x.reduced for aval in arrays for x in (aval.sharding.spec, aval.mat))
+
+
+def mesh_axes(sharding: Any, axis: int) -> tuple[Any, ...]:
+    """The mesh axes of several devices that an array's axis is split over, as far as they're named."""
+    spec = getattr(sharding, "spec", ())
+    entry = spec[axis] if spec and axis < len(spec) else None
+    names = entry if isinstance(entry, tuple) else (entry,)
+    return tuple(name for name in names if name and sharding.mesh.shape.get(name, 1) > 1)
+
+
+def _arrays(atoms: Iterable[compat.Atom]) -> list[Any]:
+    return [atom.aval for atom in atoms if isinstance(atom.aval, compat.ShapedArray)]
 
 
 def has_rule(eqn: JaxprEqn) -> bool:
@@ -144,7 +176,8 @@ def _transpose(eqn: JaxprEqn) -> Iterator[Flow]:
 def _reshape(eqn: JaxprEqn) -> Iterator[Flow]:
     """Axes that start at the same offset share their major part, whatever is merged behind it."""
     before, after = _shape(eqn), _result_shape(eqn)
-    order = eqn.params.get("dimensions") or range(len(before))
+    # The `dimensions` of a squeeze are those that it drops.
+    order = (eqn.primitive.name == "reshape" and eqn.params["dimensions"]) or range(len(before))
     starts = {math.prod(after[:axis]): axis for axis in range(len(after)) if after[axis] > 1}
     offset = 1
     for axis in order:

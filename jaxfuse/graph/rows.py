@@ -4,14 +4,22 @@ import dataclasses
 from collections import deque
 from collections.abc import Iterable, Sequence
 
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
 from jaxfuse.compat import Atom
 from jaxfuse.graph import primitives
-from jaxfuse.graph.bodies import bodies
+from jaxfuse.graph.bodies import bodies, holds
 from jaxfuse.graph.dependencies import Graph
-from jaxfuse.graph.dimensions import Flow, Part, Partial, linear_flow, primitive_flows
+from jaxfuse.graph.dimensions import (
+    Flow,
+    Part,
+    Partial,
+    can_cut,
+    linear_flow,
+    primitive_flows,
+)
 
 Axis = tuple[Var, int]
 
@@ -143,6 +151,9 @@ class Rows:
 
         flows = {}
         for index, eqn in enumerate(graph.eqns):
+            # Every tile runs the whole body, even what doesn't depend on the rows.
+            if holds(eqn, primitives.UNREPEATABLE) or not can_cut(eqn):
+                return None
             held = read(eqn.invars)
             if all(part is None for part in held):
                 continue
@@ -153,6 +164,8 @@ class Rows:
                     parts.update(zip(eqn.outvars, flow.results))
                     break
             else:
+                return None
+            if any(_may_overflow(var, parts[var]) for var in eqn.outvars):
                 return None
         return flows, read(graph.outvars)
 
@@ -169,6 +182,12 @@ def shifted(part: Part, by: int) -> Part:
 def tiled_axes(eqn: JaxprEqn, flow: Flow) -> list[Axis]:
     pairs = zip((*eqn.invars, *eqn.outvars), (*flow.operands, *flow.results))
     return [(var, part) for var, part in pairs if isinstance(var, Var) and isinstance(part, int)]
+
+
+def _may_overflow(var: Var, part: Part) -> bool:
+    """Whether this is a share in a type of small range. It may be infinite where the sum isn't."""
+    floating = part is Partial.SUM and jnp.issubdtype(var.aval.dtype, jnp.floating)
+    return floating and jnp.finfo(var.aval.dtype).maxexp < jnp.finfo(jnp.float32).maxexp
 
 
 def _can_agree(parts: set[Part]) -> bool:

@@ -15,6 +15,7 @@ from jaxfuse import compat
 from jaxfuse.compat import Atom
 from jaxfuse.graph import primitives
 from jaxfuse.graph.bodies import bodies, holds
+from jaxfuse.graph.dependencies import Graph
 from jaxfuse.graph.dimensions import Flow, Part, Partial
 from jaxfuse.graph.rows import shifted
 from jaxfuse.graph.source import is_library_function
@@ -217,6 +218,24 @@ def empty_total(var: Var, part: Part) -> Any:
             )
         fill = limits[part is Partial.MIN]
     return cast_like(jnp.full(aval.shape, fill, dtype), aval.update(weak_type=False))
+
+
+def restated(graph: Graph, var: Var, value: Any) -> Any:
+    """`value`, with the sharding that the program states for `var`. Tiles don't hand that on."""
+    if (eqn := _constraint_on(graph, var)) is None or eqn.outvars[0].aval.shape != var.aval.shape:
+        return value
+    with compat.context_of(eqn):
+        return compat.bind(eqn, [value])[0]
+
+
+def _constraint_on(graph: Graph, atom: Atom) -> JaxprEqn | None:
+    if (index := graph.producer_of(atom)) is None:
+        return None
+    eqn = graph.eqns[index]
+    if eqn.primitive.name in primitives.TRANSPARENT:
+        body = Graph(bodies(eqn)[0])
+        return _constraint_on(body, body.outvars[eqn.outvars.index(atom)])
+    return eqn if eqn.primitive.name == "sharding_constraint" else None
 
 
 def derivatives_differ(stretch: Stretch) -> bool:

@@ -10,7 +10,7 @@ from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
 from jaxfuse.graph import Edit, as_function, variables, with_derivative_of
 from jaxfuse.graph.scans import Scan
 from jaxfuse.graph.splicing import barrier
-from jaxfuse.graph.tiles import Tile, derivatives_differ, empty_total
+from jaxfuse.graph.tiles import Tile, derivatives_differ, empty_total, restated
 from jaxfuse.passes.chain_updates.stacked import LayerUpdates
 
 
@@ -77,6 +77,7 @@ def update_in_loop(plan: LayerUpdates, in_place: Mapping[Var, Var], fenced: bool
         ]
         rest = [x for x, own in zip(xs, is_carried) if not own]
         (final, totals), ys = scan.run(step, (init, totals), (jnp.arange(scan.length), rest))
+        totals = [restated(graph, var, total) for var, total in zip(stretch.outputs, totals)]
         results = dict(zip([*scan.final, *kept_ys, *stretch.outputs], [*final, *ys, *totals]))
         return [results[var].astype(var.aval.dtype) for var in outputs]
 

@@ -5,9 +5,9 @@ import dataclasses
 from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
-from jaxfuse.graph import Graph, connected_groups, is_array, variables
-from jaxfuse.graph.dimensions import Flow, Part, Partial
-from jaxfuse.graph.rows import Rows
+from jaxfuse.graph import Graph, bodies, connected_groups, is_array, variables
+from jaxfuse.graph.dimensions import Flow, Part, Partial, mesh_axes
+from jaxfuse.graph.rows import Rows, tiled_axes
 from jaxfuse.graph.scans import Scan
 from jaxfuse.graph.stretches import Stretch, phases, stays_in_tile
 
@@ -27,7 +27,8 @@ def plan_layers(graph: Graph, loop: int) -> LayerUpdates:
     gradients = [y for y in scan.ys if is_array(y) and graph.consumers(y)]
     spread = Rows(scan.length).spread(graph, [(y, 0) for y in gradients])
     later = graph.descendants([loop])
-    flows = {index: flow for index, flow in spread.flows.items() if index in later}
+    usable = {i: flow for i, flow in spread.flows.items() if not _splits(graph.eqns[i], flow)}
+    flows = {index: flow for index, flow in usable.items() if index in later}
     # To the updates the loop is like any equation with a flow. No trip knows the final carry.
     results: tuple[Part, ...] = (Partial.MAX,) * len(scan.final) + (0,) * len(scan.ys)
     flows[loop] = Flow((None,) * len(scan.eqn.invars), results)
@@ -54,10 +55,22 @@ def plan_layers(graph: Graph, loop: int) -> LayerUpdates:
         elif own and stacks and graph.returned.isdisjoint(own):
             moved |= inside
             consumed += own
-    flows |= spread.flows
+    flows |= usable
     _add_feeders(graph, flows, moved, excluded=later | graph.ancestors([loop]))
     stretch = Stretch(graph, scan.length, flows).restricted_to(moved)
     return LayerUpdates(loop, stretch, consumed, [each for each in blockers if each])
+
+
+def _splits(eqn: JaxprEqn, flow: Flow) -> bool:
+    """Whether a type or a constraint splits the layers over devices, as no single layer can be."""
+    stated = eqn.params["sharding"] if eqn.primitive.name == "sharding_constraint" else None
+    here = (mesh_axes(stated or var.aval.sharding, axis) for var, axis in tiled_axes(eqn, flow))
+    inside = (
+        _splits(body.eqns[index], inner)
+        for body, flows in zip(bodies(eqn), flow.inner)
+        for index, inner in flows.items()
+    )
+    return any(here) or any(inside)
 
 
 def _add_feeders(graph: Graph, flows: dict[int, Flow], moved: set[int], excluded: set[int]) -> None:

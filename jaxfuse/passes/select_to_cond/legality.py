@@ -7,6 +7,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
 from jaxfuse.graph import Scope, bodies, holds, is_array, primitives, variables, with_nested
+from jaxfuse.graph.dimensions import can_cut
 from jaxfuse.graph.folding import Constants
 from jaxfuse.passes.select_to_cond.derivatives import has_linear_vjp
 
@@ -26,6 +27,10 @@ class Obstacle(enum.Enum):
         "the predicate differs between devices, and the discarded work reads a value that they "
         "share, whose gradient is a collective",
         "cast the value with lax.pcast(..., to='varying') first, or use conditional_block",
+    )
+    SHARDING = (
+        "the discarded work has an unreduced or reduced value, or changes the mesh's axis types",
+        "use lax.cond, or call the fused function inside auto_axes or explicit_axes",
     )
     CUSTOM_VJP = (
         "a gradient may be taken outside, and a custom VJP in the discarded work may make "
@@ -70,6 +75,8 @@ def obstacle(
         return Obstacle.EFFECT
     if not all(isinstance(atom.aval, compat.ShapedArray) for atom in (*eqn.invars, *eqn.outvars)):
         return Obstacle.EFFECT
+    if not can_cut(eqn):
+        return Obstacle.SHARDING
     divergent = compat.varying_axes(pred.aval)
     named = compat.named_axes(eqn)
     communicates = named and any(

@@ -18,6 +18,7 @@ from jaxfuse.graph import (
     with_derivative_of,
 )
 from jaxfuse.graph.bodies import rewrite_bodies
+from jaxfuse.graph.dimensions import can_cut
 from jaxfuse.graph.tiles import derivatives_differ, inputs_of
 from jaxfuse.passes.tile_rows.indexing import with_batching_axes
 from jaxfuse.passes.tile_rows.loop import tile_loop
@@ -138,6 +139,10 @@ def _rewrite(chosen: Plan, context: Context) -> ClosedJaxpr:
 def _report_mixers(chosen: Plan, context: Context) -> bool:
     found = mixers(chosen.candidate.stretch.graph, chosen.candidate.spread)
     for eqn in found:
+        if not can_cut(eqn):
+            reason = "an unreduced or reduced value, or a change of axis types, ends a stretch"
+            context.declined(reason, eqn)
+            continue
         hint = "only work that treats each row on its own can share a tile"
         context.declined(f"{eqn.primitive.name} mixes the rows, which ends a stretch", eqn, hint)
     return bool(found)

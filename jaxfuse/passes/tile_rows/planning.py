@@ -8,7 +8,7 @@ from jax.extend.core import Var
 
 from jaxfuse.graph import Timeline, nbytes
 from jaxfuse.passes.tile_rows.candidates import Candidate, candidates
-from jaxfuse.passes.tile_rows.sharding import Shardings, Split
+from jaxfuse.passes.tile_rows.sharding import Shardings, Split, runs_in_shard
 
 # Unforced, on a CPU: smaller programs are left alone, and a tile should be about this large.
 LEAST_PEAK = 128 << 20
@@ -42,19 +42,19 @@ def plan(
     Only stretches whose values are all among `untiled` count, so that none is tiled twice.
     """
     plans = []
+    why_none = "no sharded dimension leaves each device several rows of its own"
     sharded = shardings is not None and not shardings.all_replicated
     for candidate in candidates(timeline) if timeline.graph.eqns else ():
         split = None
         if shardings is not None and sharded:
             split = shardings.split_of(candidate.spread, candidate.stretch.rows)
+        if split and not runs_in_shard(candidate.stretch):
+            why_none = "the stretch holds a while loop, shard_map or placement for the whole mesh"
+            continue
         if (split or not sharded) and all(var in untiled for var in candidate.stretch.parts):
             plans.append(_plan_for(candidate, tiles, split))
     if not plans:
-        return (
-            "no sharded dimension leaves each device several rows of its own"
-            if sharded
-            else "there is no intermediate to tile"
-        )
+        return why_none if sharded else "there is no intermediate to tile"
     if paying := [each for each in plans if each.pays]:
         least = min(each.peak for each in paying)
         tied = [each for each in paying if each.peak <= least * (_TIE_FORCED if tiles else _TIE)]

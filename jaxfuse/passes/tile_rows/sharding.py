@@ -12,12 +12,17 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxfuse import compat
 from jaxfuse.context import Context
-from jaxfuse.graph import Graph, inline_calls, walk
-from jaxfuse.graph.dimensions import Part, Partial
+from jaxfuse.graph import Graph, holds, inline_calls, is_array, walk
+from jaxfuse.graph.dimensions import Part, Partial, mesh_axes
 from jaxfuse.graph.rows import Spread
 from jaxfuse.graph.splicing import FlatFunction
 from jaxfuse.graph.stretches import Stretch
-from jaxfuse.graph.tiles import Tile, inputs_of
+from jaxfuse.graph.tiles import Tile, inputs_of, restated
+
+# These name the whole mesh, in their parameters or in bodies that can't be traced again for a shard.
+_NAME_THE_MESH = frozenset(
+    ["custom_linear_solve", "custom_partitioning", "device_put", "jit", "shard_map", "while"]
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +43,9 @@ class Shardings:
     def __init__(self, graph: Graph, context: Context) -> None:
         stated: dict[Var, Any] = dict(zip(graph.invars, context.in_shardings))
         stated |= {var: eqn.params["sharding"] for eqn, var in _constraints(graph.jaxpr)}
-        self._split = {var: s for var, s in stated.items() if s and not s.is_fully_replicated}
+        # On explicit axes the types tell too, as they do of a replicated argument that is resharded.
+        made = (var for eqn, _ in walk(graph.jaxpr) for var in eqn.outvars if is_array(var))
+        self._split = _split_only(stated) or _split_only({var: var.aval.sharding for var in made})
 
     @property
     def all_replicated(self) -> bool:
@@ -53,24 +60,32 @@ class Shardings:
         if not all(isinstance(s, NamedSharding) and s.mesh == shardings[0].mesh for s in shardings):
             return None
         known = ((self._split[var], axis) for var, axis in spread.axes if var in self._split)
-        own = next((axes for sharding, axis in known if (axes := _axes(sharding, axis))), ())
+        own = next((axes for sharding, axis in known if (axes := mesh_axes(sharding, axis))), ())
         if not own or len(set(shardings[0].mesh.axis_types)) > 1:
             return None
-        used = [name for s in shardings for axis in range(len(s.spec)) for name in _axes(s, axis)]
+        used = [
+            name for s in shardings for axis in range(len(s.spec)) for name in mesh_axes(s, axis)
+        ]
         split = Split(shardings[0].mesh, tuple(dict.fromkeys([*own, *used])))
         return split if rows % split.shards == 0 and rows > split.shards else None
+
+
+def _split_only(shardings: dict[Var, Any]) -> dict[Var, Any]:
+    def is_split(sharding: Any) -> bool:
+        placed = sharding and not (isinstance(sharding, NamedSharding) and sharding.mesh.empty)
+        return placed and not sharding.is_fully_replicated
+
+    return {var: sharding for var, sharding in shardings.items() if is_split(sharding)}
+
+
+def runs_in_shard(stretch: Stretch) -> bool:
+    return not any(holds(stretch.graph.eqns[index], _NAME_THE_MESH) for index in stretch.flows)
 
 
 def _constraints(jaxpr: ClosedJaxpr) -> Iterator[tuple[Any, Var]]:
     for eqn, _ in walk(jaxpr):
         if eqn.primitive.name == "sharding_constraint":
             yield eqn, eqn.outvars[0]
-
-
-def _axes(sharding: NamedSharding, axis: int) -> tuple[Any, ...]:
-    entry = sharding.spec[axis] if axis < len(sharding.spec) else None
-    names = entry if isinstance(entry, tuple) else (entry,)
-    return tuple(name for name in names if sharding.mesh.shape.get(name, 1) > 1)
 
 
 _COMBINE_SHARDS: dict[Partial, Callable[..., Any]] = {
@@ -119,7 +134,7 @@ def shard_by_shard(
         return [
             _COMBINE_SHARDS[part](result, (0,)).astype(var.aval.dtype)
             if isinstance(part, Partial)
-            else result
+            else restated(stretch.graph, var, result)
             for result, part, var in zip(results, parts, stretch.outputs)
         ]
 
