@@ -23,6 +23,7 @@ from jaxfuse.report.hlo import peak_bytes
 from jaxfuse.report.text import table
 from jaxfuse.tolerance import first_difference
 
+_OUT_OF_MEMORY = jax.errors.JaxRuntimeError, MemoryError
 _ROUNDS = 7
 _ROUND_SECONDS, _MOST_CALLS = 0.05, 100
 # A gain below this is noise, however steady the timings.
@@ -131,7 +132,11 @@ def tune(fun: Callable[..., Any], *args: Any, **fuse_options: Any) -> Tuning:
     calls = _from_process_zero(min(math.ceil(_ROUND_SECONDS / seconds), _MOST_CALLS))
     for turn in tqdm(range(_ROUNDS), "jaxfuse: timing", unit="round", leave=False):
         for row, step in running[:: (-1) ** turn]:
-            row.times.append(_time(step, args, calls))
+            try:
+                if not row.error:
+                    row.times.append(_time(step, args, calls))
+            except _OUT_OF_MEMORY as error:
+                row.times, row.error = [], _failure(error)
     return Tuning(rows, rows[_from_process_zero(choose(rows, default=1))])
 
 
@@ -177,14 +182,18 @@ def _prepare(
             if difference := first_difference(result, *expected):
                 row.error = f"wrong: {difference}"
         except Exception as error:
-            if not rows and not isinstance(error, jax.errors.JaxRuntimeError | MemoryError):
+            if not rows and not isinstance(error, _OUT_OF_MEMORY):
                 raise  # Plain `jit` rejects the function or its arguments.
-            row.error = f"failed: {(str(error) or type(error).__name__).splitlines()[0]}"
+            row.error = _failure(error)
         if not _in_all_processes(not row.error):
             row.error = row.error or "failed in another process"
         rows.append(row)
         steps.append(step)
     return rows, steps
+
+
+def _failure(error: Exception) -> str:
+    return f"failed: {(str(error) or type(error).__name__).splitlines()[0]}"
 
 
 def _outcome(step: Fused, args: tuple[Any, ...]) -> Any:

@@ -203,3 +203,11 @@ def test_types_that_cannot_enter_a_loop_or_a_cond(passes, kind):
     with jax.set_mesh(two_devices(AxisType.Explicit)):
         fun = unreduced if kind == "unreduced" else auto_axes(gram, out_sharding=P())
         matches_jit(fun, jax.device_put(ROWS, P("d")), True, passes=passes)
+
+
+def test_a_partial_sum_can_be_spliced():
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2])
+    gram = lambda x: jnp.einsum("bi,bj->ij", x, x, out_sharding=P(unreduced={"d"}))
+    fun = lambda x: jax.sharding.reshard(lax.cond(True, gram, lambda x: gram(2 * x), x), P())
+    with jax.set_mesh(mesh):
+        matches_jit(fun, jax.device_put(X, P("d")), passes=SKIP)

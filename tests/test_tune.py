@@ -62,6 +62,17 @@ def test_a_wrong_or_failing_candidate_is_a_row(broken, note):
     assert result.passes == () and len(result.rows) == 2
 
 
+def test_a_candidate_that_fails_while_it_is_timed_is_a_row(monkeypatch):
+    def time_or_fail(fused, args, calls):
+        if fused._passes:
+            raise MemoryError("out of memory")
+        return 1.0
+
+    monkeypatch.setattr("jaxfuse.tuning._time", time_or_fail)
+    result = jaxfuse.tune(step, {"w": normal(4, 64)}, normal(8, 4), passes=[jaxfuse.TileRows(2)])
+    assert "out of memory" in result.rows[1].error and result.passes == ()
+
+
 def test_a_gain_within_the_noise_does_not_displace_the_defaults():
     rows = lambda *times: [Row("", PassList(), list(each)) for each in times]
     assert choose(rows([9, 10, 11], [8, 10.5, 13]), default=1) == 1

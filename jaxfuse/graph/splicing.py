@@ -55,7 +55,7 @@ def cast_like(value: Any, aval: Any) -> Any:
     """`value` with the weak type, varying axes and explicit sharding of `aval`."""
     if missing := compat.varying_axes(aval) - compat.varying_axes(jax.typeof(value)):
         value = lax.pcast(value, tuple(sorted(missing, key=str)), to="varying")
-    if tuple(jax.typeof(value).sharding.spec) != tuple(aval.sharding.spec):
+    if jax.typeof(value).sharding.spec != aval.sharding.spec:
         value = jax.sharding.reshard(value, aval.sharding)
     if jax.typeof(value).weak_type != aval.weak_type:
         value = primitives.convert_element_type_p.bind(
