@@ -11,6 +11,7 @@ import jaxfuse
 from benchmarks import processes, workloads
 from benchmarks.measure import MIB, compared, entrant, figures, fuse, h100s, jit, timed
 from jaxfuse.graph import total_flops
+from jaxfuse.kernels.build import build
 from jaxfuse.report.hlo import read_figures
 
 # What "not worse" allows.
@@ -38,11 +39,14 @@ def run(workload, speed, rounds=9, calls=3, ours=None, **limits):
     yield from memory(*(figures(each, *args) for each in steps), **limits)
 
 
+def shapes_of(tree):
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tree)
+
+
 def compile_both(workload, mesh=None, **options):
     step, *args = workload
     if mesh:
-        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), args)
-        args = workloads.place(shapes, mesh)
+        args = workloads.place(shapes_of(args), mesh)
     return figures(jit(step), *args), figures(fuse(step, **options), *args)
 
 
@@ -223,6 +227,22 @@ def h100_unrolled():
     before, after = compile_both(workloads.unrolled(), h100s())
     yield from memory(before, after, temporaries=AS_SMALL)
     yield compared("launches", before.launches, after.launches, "<= 520")
+
+
+@benchmark
+def h100_first_call():
+    step, *args = workloads.unrolled()
+    args = workloads.place(shapes_of(args), h100s())
+
+    def cold(wrap):
+        def call(_):
+            jax.clear_caches()
+            build.cache_clear()
+            wrap(step).lower(*args).compile()
+
+        return call
+
+    yield timed(cold(jit), cold(fuse), "<= 1.5x", rounds=3, calls=1, figure="unrolled, ms")
 
 
 @benchmark
