@@ -297,9 +297,13 @@ def is_plain_value(aval: Any) -> bool:
     return (
         isinstance(aval, ShapedArray)
         and aval.memory_space == core.MemorySpace.Device
-        and not (aval.sharding.spec.unreduced or aval.sharding.spec.reduced)
-        and not (aval.mat.unreduced or aval.mat.reduced)
+        and not defers_reduction(aval)
     )
+
+
+def defers_reduction(aval: Any) -> bool:
+    """Whether an array's type is `unreduced` or `reduced`."""
+    return any(each.unreduced or each.reduced for each in (aval.sharding.spec, aval.mat))
 
 
 def memory_space(aval: Any, sharding: Sharding | None) -> Any:

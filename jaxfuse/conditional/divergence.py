@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -18,6 +17,7 @@ from jaxfuse import compat
 from jaxfuse.conditional.switch import Branch
 from jaxfuse.graph import bodies, is_array, variables, walk
 from jaxfuse.graph.primitives import CUSTOM_DERIVATIVES, CUSTOM_VJPS
+from jaxfuse.graph.splicing import vary
 
 Axes = frozenset[Any]
 
@@ -71,8 +71,7 @@ def vary_input(value: Any, axes: Axes) -> Any:
     aval = jax.typeof(value)
     if not isinstance(aval, compat.ShapedArray) or not jnp.issubdtype(aval.dtype, jnp.inexact):
         return value
-    missing = tuple(sorted(axes - _varying(value), key=str))
-    return lax.pcast(value, missing, to="varying") if missing else value
+    return vary(value, axes)
 
 
 def localized(branch: Branch, inputs: Sequence[Any], axes: Axes) -> Branch:

@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxfuse import compat
+from jaxfuse.graph.splicing import vary
 
 _graft_p = Primitive("graft_derivative")
 _graft_p.def_impl(lambda value, twin, active: value)
@@ -45,8 +46,7 @@ batching.primitive_batchers[_graft_p] = _graft_rows
 
 def twin_of(value: Any, by_row: Any) -> Any:
     """`value`, batched wherever `by_row` is."""
-    varying = tuple(sorted(compat.varying_axes(jax.typeof(value)), key=str))
-    return jnp.where(lax.pcast(by_row, varying, to="varying"), value, value)
+    return jnp.where(vary(by_row, compat.varying_axes(jax.typeof(value))), value, value)
 
 
 def true_by_row(inputs: list[Any]) -> Any:

@@ -116,12 +116,6 @@ class BuiltStep(TrainStep):
         args, kwargs = self._settled(args, kwargs)
         return getattr(self._plain, method)(*args, **kwargs)
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._inspect("trace", args, kwargs)
-
-    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._inspect("eval_shape", args, kwargs)
-
 
 def _by_name(state: Any, batch: Any, key: Any = None) -> tuple[Any, Any, Any]:
     return state, batch, key

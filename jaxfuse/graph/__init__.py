@@ -1,7 +1,7 @@
 """What every pass needs to read a jaxpr and to change it."""
 
 from jaxfuse.graph.bodies import Scope, bodies, descend, holds, walk, with_nested
-from jaxfuse.graph.costs import flops, is_array, nbytes, size, total_flops
+from jaxfuse.graph.costs import flops, is_array, is_inexact, nbytes, size, total_flops
 from jaxfuse.graph.dependencies import Graph, connected_groups, variables
 from jaxfuse.graph.inlining import inline_calls
 from jaxfuse.graph.liveness import Timeline
@@ -22,6 +22,7 @@ __all__ = [
     "holds",
     "inline_calls",
     "is_array",
+    "is_inexact",
     "nbytes",
     "propagate",
     "size",

@@ -3,6 +3,7 @@
 import math
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse import compat
@@ -19,6 +20,10 @@ def is_array(atom: Atom) -> bool:
         and not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
         and aval.dtype != jax.dtypes.float0
     )
+
+
+def is_inexact(atom: Atom) -> bool:
+    return is_array(atom) and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
 
 def size(atom: Atom) -> int:

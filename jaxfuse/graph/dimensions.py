@@ -48,7 +48,9 @@ def primitive_flows(eqn: JaxprEqn) -> list[Flow]:
 
 def can_cut(eqn: JaxprEqn) -> bool:
     """Whether the equation's types let its values be sliced, or cross into a new loop or `cond`."""
-    return not _defers_reduction(eqn) and not _has_other_mesh(eqn)
+    # No slice or constant can stand for a value whose reduction is pending.
+    pending = any(map(compat.defers_reduction, _arrays((*eqn.invars, *eqn.outvars))))
+    return not pending and not _has_other_mesh(eqn)
 
 
 def _has_other_mesh(eqn: JaxprEqn) -> bool:
@@ -56,12 +58,6 @@ def _has_other_mesh(eqn: JaxprEqn) -> bool:
     atoms = (*eqn.invars, *eqn.outvars) if eqn.primitive.name == "reshard" else eqn.outvars
     meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in _arrays(atoms))]
     return len({mesh.axis_types for mesh in meshes if not mesh.empty}) > 1
-
-
-def _defers_reduction(eqn: JaxprEqn) -> bool:
-    """Whether a type here is `unreduced` or `reduced`, which no slice or constant can stand for."""
-    arrays = _arrays((*eqn.invars, *eqn.outvars))
-    return any(x.unreduced or x.reduced for aval in arrays for x in (aval.sharding.spec, aval.mat))
 
 
 def mesh_axes(sharding: Any, axis: int) -> tuple[Any, ...]:

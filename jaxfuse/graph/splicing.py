@@ -51,10 +51,15 @@ def barrier(*values: Any) -> list[Any]:
     return compat.optimization_barrier(values)
 
 
+def vary(value: Any, axes: frozenset[Any]) -> Any:
+    """`value`, varying over these `shard_map` axes as well as its own."""
+    missing = axes - compat.varying_axes(jax.typeof(value))
+    return lax.pcast(value, tuple(sorted(missing, key=str)), to="varying") if missing else value
+
+
 def cast_like(value: Any, aval: Any) -> Any:
     """`value` with the weak type, varying axes and explicit sharding of `aval`."""
-    if missing := compat.varying_axes(aval) - compat.varying_axes(jax.typeof(value)):
-        value = lax.pcast(value, tuple(sorted(missing, key=str)), to="varying")
+    value = vary(value, compat.varying_axes(aval))
     if jax.typeof(value).sharding.spec != aval.sharding.spec:
         value = jax.sharding.reshard(value, aval.sharding)
     if jax.typeof(value).weak_type != aval.weak_type:

@@ -15,7 +15,17 @@ from jaxfuse import compat
 from jaxfuse.arguments import format_bytes, format_flops
 from jaxfuse.compat import Atom
 from jaxfuse.context import Context
-from jaxfuse.graph import Edit, Graph, Scope, descend, flops, is_array, nbytes, variables
+from jaxfuse.graph import (
+    Edit,
+    Graph,
+    Scope,
+    descend,
+    flops,
+    is_array,
+    is_inexact,
+    nbytes,
+    variables,
+)
 from jaxfuse.graph.inlining import copy_into
 from jaxfuse.graph.residuals import Cut, cheapest_cut
 from jaxfuse.graph.scans import backward_loops, plan_stacked, recompute_stacked
@@ -134,7 +144,7 @@ def _cotangent_at(graph: Graph, backward: set[int], index: int) -> Var | None:
     for earlier in reversed(range(index)):
         for var in graph.eqns[earlier].outvars if earlier in backward else ():
             read = any(i >= index and i in backward for i in graph.consumers(var))
-            if read and _can_gate(var) and jnp.issubdtype(var.aval.dtype, jnp.inexact):
+            if read and _can_gate(var) and is_inexact(var):
                 return var
     return None
 

@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 from jaxfuse import compat
 from jaxfuse.compat import Atom
 from jaxfuse.graph import Edit, Graph, as_function, variables
-from jaxfuse.graph.splicing import cast_like
+from jaxfuse.graph.splicing import cast_like, vary
 from jaxfuse.passes.coalesce_collectives.loops import Loop
 from jaxfuse.passes.coalesce_collectives.sums import ADDITIONS, Sum, scale_of, wider
 
@@ -142,7 +142,5 @@ def _reduced(loop: Loop, each: Sum, total: Any, read_scale: Callable[[Atom], Any
 
 def _apply(operation: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
     dtype = wider(first.dtype, second.dtype)
-    pair = [lax.convert_element_type(value, dtype) for value in (first, second)]
-    own, other = (compat.varying_axes(jax.typeof(value)) for value in pair)
-    missing = [tuple(sorted(axes, key=str)) for axes in (other - own, own - other)]
-    return operation(*(lax.pcast(x, axes, to="varying") for x, axes in zip(pair, missing)))
+    axes = compat.varying_axes(jax.typeof(first)) | compat.varying_axes(jax.typeof(second))
+    return operation(*(vary(lax.convert_element_type(x, dtype), axes) for x in (first, second)))

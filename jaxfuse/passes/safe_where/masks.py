@@ -5,9 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jaxfuse.compat import Atom
 from jaxfuse.graph import (
-    is_array,
+    is_inexact,
 )
 from jaxfuse.graph.splicing import cast_like
 
@@ -16,10 +15,6 @@ def is_where(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "select_n" or len(eqn.invars) != 3:
         return False
     return eqn.invars[0].aval.dtype == bool and is_inexact(eqn.outvars[0])
-
-
-def is_inexact(atom: Atom) -> bool:
-    return is_array(atom) and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
 
 def spread(value: Any, aval: Any) -> Any:

@@ -16,10 +16,11 @@ from jaxfuse.graph import (
     Graph,
     bodies,
     inline_calls,
+    is_inexact,
     primitives,
     variables,
 )
-from jaxfuse.passes.safe_where.masks import is_inexact, is_where, narrowed, spread
+from jaxfuse.passes.safe_where.masks import is_where, narrowed, spread
 
 # Each `where` gets its own copy of its sides, so this keeps the pass linear.
 _MAX_SIDE_EQUATIONS = 64

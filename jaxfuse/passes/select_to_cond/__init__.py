@@ -6,6 +6,7 @@ from typing import Literal
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jaxfuse.arguments import check_choice
 from jaxfuse.context import Context
 from jaxfuse.graph import Graph, Scope, descend, nbytes
 from jaxfuse.graph.inlining import map_bodies
@@ -36,8 +37,7 @@ class SelectToCond:
     policy: Literal["profitable", "always"] = "profitable"
 
     def __post_init__(self) -> None:
-        if self.policy not in ("profitable", "always"):
-            raise ValueError(f"policy must be 'profitable' or 'always', got {self.policy!r}")
+        check_choice("policy", self.policy, "profitable", "always")
 
     def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         resolved = descend(jaxpr, resolve_constant_conds)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxfuse import compat
-from jaxfuse.graph import inline_calls, is_array
+from jaxfuse.graph import inline_calls, is_inexact
 from jaxfuse.graph.folding import find_constants, value_of
 
 
@@ -21,7 +21,7 @@ def has_linear_vjp(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "custom_vjp_call":
         return False
     inputs, outputs = (
-        [at for at, atom in enumerate(atoms) if _is_inexact(atom)]
+        [at for at, atom in enumerate(atoms) if is_inexact(atom)]
         for atoms in (eqn.invars, eqn.outvars)
     )
     inputs = [at for at in inputs if at >= eqn.params["num_consts"]]
@@ -47,7 +47,3 @@ def has_linear_vjp(eqn: JaxprEqn) -> bool:
     known = find_constants(traced, {})
     all_zero = all(value_of(atom, known) == 0 for atom in traced.jaxpr.outvars)
     return all_zero and not compat.has_side_effects(traced)
-
-
-def _is_inexact(atom: compat.Atom) -> bool:
-    return is_array(atom) and jnp.issubdtype(atom.aval.dtype, jnp.inexact)

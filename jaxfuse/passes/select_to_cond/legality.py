@@ -2,11 +2,10 @@
 
 import enum
 
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
-from jaxfuse.graph import Scope, bodies, holds, is_array, primitives, variables, with_nested
+from jaxfuse.graph import Scope, bodies, holds, is_inexact, primitives, variables, with_nested
 from jaxfuse.graph.dimensions import can_cut
 from jaxfuse.graph.folding import Constants
 from jaxfuse.passes.select_to_cond.derivatives import has_linear_vjp
@@ -85,8 +84,7 @@ def obstacle(
     if communicates and (divergent or not named <= _checked_axes(eqn, scope)):
         return Obstacle.COLLECTIVE
     for var in variables(eqn.invars) if divergent else ():
-        inexact = is_array(var) and jnp.issubdtype(var.aval.dtype, jnp.inexact)
-        if inexact and var not in constants and divergent - compat.varying_axes(var.aval):
+        if is_inexact(var) and var not in constants and divergent - compat.varying_axes(var.aval):
             return Obstacle.SHARED_VALUE
     custom = (e for e in nested if e.primitive.name in primitives.CUSTOM_VJPS)
     if differentiable and not all(map(has_linear_vjp, custom)):
