@@ -68,6 +68,21 @@ def find_state(
     return sorted(matches, key=lambda match: match[0][0]), unclear
 
 
+def state_before(call: compat.Call) -> Any:
+    """The call's result, with the argument that each leaf updates in its place, or `None`."""
+    jaxpr = call.program.jaxpr
+    matches, unclear = find_state(jaxpr, call.in_tree, call.out_tree)
+    sources = {o: call.leaves[i] for match in matches for i, o in zip(*match)}
+    # What is too doubtful to donate still counts here, if a result of its type is built on it.
+    if doubtful := [i for group in unclear for leaves in group for i in leaves]:
+        built_on = propagate(jaxpr, [1 << i for i in range(len(call.leaves))], _updated_operands)
+        for o, aval in enumerate(call.out_avals):
+            for i in doubtful:
+                if built_on[o] >> i & 1 and buffer_type(call.in_avals[i]) == buffer_type(aval):
+                    sources.setdefault(o, call.leaves[i])
+    return call.out_tree.unflatten(map(sources.get, range(call.out_tree.num_leaves)))
+
+
 def _updated_operands(eqn: JaxprEqn) -> Iterable[int]:
     """The operands of which the result is an update: added to, scaled, selected or written into."""
     name = eqn.primitive.name

@@ -1,6 +1,7 @@
 """`tune`: timing candidate pass lists on the real device."""
 
 import dataclasses
+import functools
 import math
 import statistics
 import time
@@ -9,11 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from tqdm import tqdm
 
+from jaxfuse import compat
 from jaxfuse import passes as rewrites
 from jaxfuse.arguments import format_bytes
 from jaxfuse.context import Pass
@@ -21,7 +22,8 @@ from jaxfuse.errors import JaxfuseError
 from jaxfuse.fuse import Fused, fuse
 from jaxfuse.report.hlo import peak_bytes
 from jaxfuse.report.text import table
-from jaxfuse.tolerance import first_difference
+from jaxfuse.state import state_before
+from jaxfuse.tolerance import first_difference, jitter
 
 _OUT_OF_MEMORY = jax.errors.JaxRuntimeError, MemoryError
 _ROUNDS = 7
@@ -165,7 +167,7 @@ def _prepare(
     """Compiles and checks each candidate, except variants whose program an earlier one has."""
     rows: list[Row] = []
     steps, programs = [], set()
-    expected: list[Any] = []
+    check = None
     for row in tqdm(list(_candidates(usual)), "jaxfuse: compiling", unit="try", leave=False):
         plain = {} if rows else {"memory_limit": None}
         step = fuse(fun, **options | {"passes": row.passes, "strict": True} | plain)
@@ -178,8 +180,8 @@ def _prepare(
             row.peak_bytes = peak_bytes(lowered.compile())
             result = _outcome(step, _copies(args))
             # If `jit` itself runs out of memory, the first candidate that runs is the reference.
-            expected = expected or [result, _outcome(step, _copies(args, jitter=True))]
-            if difference := first_difference(result, *expected):
+            check = check or _check_against(result, step, args)
+            if difference := check(result):
                 row.error = f"wrong: {difference}"
         except Exception as error:
             if not rows and not isinstance(error, _OUT_OF_MEMORY):
@@ -192,28 +194,38 @@ def _prepare(
     return rows, steps
 
 
+def _check_against(expected: Any, step: Fused, args: tuple[Any, ...]) -> Callable[..., str | None]:
+    before = state_before(compat.Call(step._jitted, args, {}))
+    return functools.partial(
+        first_difference,
+        expected=expected,
+        jittered=_outcome(step, _copies(jitter(args))),
+        before=_with_refs(before, args),
+        may_vanish=True,  # Nothing here tells whether a NaN came from discarded work.
+    )
+
+
 def _failure(error: Exception) -> str:
     return f"failed: {(str(error) or type(error).__name__).splitlines()[0]}"
 
 
 def _outcome(step: Fused, args: tuple[Any, ...]) -> Any:
     """What a call returns, and what it leaves in any refs that it was given."""
-    result = step(*args)
+    return jax.block_until_ready(_with_refs(step(*args), args))
+
+
+def _with_refs(result: Any, args: tuple[Any, ...]) -> Any:
     written = [leaf[...] for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Ref)]
-    return jax.block_until_ready({"returned": result, "refs": written} if written else result)
+    return {"returned": result, "refs": written} if written else result
 
 
-def _copies(args: tuple[Any, ...], jitter: bool = False) -> tuple[Any, ...]:
-    """Arguments that a call may donate or write to. `jitter` changes each float's last bit."""
+def _copies(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Arguments that a call may donate or write to."""
 
     def copy(leaf: Any) -> Any:
         if isinstance(leaf, jax.Ref):
             return jax.new_ref(leaf[...])
-        if not isinstance(leaf, jax.Array | np.ndarray):
-            return leaf
-        if jitter and jnp.issubdtype(leaf.dtype, jnp.floating):
-            return leaf * (1 + float(jnp.finfo(leaf.dtype).eps))
-        return leaf.copy()
+        return leaf.copy() if isinstance(leaf, jax.Array | np.ndarray) else leaf
 
     return jax.block_until_ready(jax.tree.map(copy, args))
 

@@ -8,7 +8,8 @@ import pytest
 import jaxfuse
 from jaxfuse import compat
 from jaxfuse.graph import walk
-from jaxfuse.tolerance import first_difference
+from jaxfuse.state import state_before
+from jaxfuse.tolerance import first_difference, jitter
 
 needs_mosaic = pytest.mark.skipif(not compat.HAS_MOSAIC_GPU, reason="needs in-place Mosaic GPU")
 needs_triton = pytest.mark.skipif(not compat.HAS_TRITON, reason="this JAX has no Pallas Triton")
@@ -24,17 +25,30 @@ def normal(*shape, seed=0, dtype=jnp.float32):
     return jnp.asarray(np.random.default_rng([seed, *shape]).normal(size=shape), dtype)
 
 
-def assert_same(actual, expected):
-    """Equal structure and types, and values within the documented tolerance."""
-    difference = first_difference(actual, expected)
+def assert_same(actual, expected, jittered=None, *, before=None, may_vanish=False):
+    """Equal structure and types, and values within the tolerance. See `first_difference`."""
+    difference = first_difference(actual, expected, jittered, before=before, may_vanish=may_vanish)
     assert difference is None, difference
 
 
-def matches_jit(fun, *args, passes, **options):
-    """Checks `fun` under `passes` against `jax.jit`, and returns the fused function."""
+def updated_state(jitted, *args):
+    """`before` for a call of `jitted`. It is a copy, so the call may donate its arguments."""
+    is_float = lambda leaf: jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)
+    copy = lambda leaf: np.array(leaf) if is_float(leaf) else None
+    return jax.tree.map(copy, state_before(compat.Call(jitted, args, {})))
+
+
+def matches_jit(fun, *args, passes, noisy=False, may_vanish=False, **options):
+    """Checks `fun` under `passes` against `jax.jit`, and returns the fused function.
+
+    State that comes back is compared by its change. `noisy` is for a step with a leaf that is zero
+    but for rounding, and `may_vanish` for one whose discarded work holds a NaN or Inf.
+    """
     fused = jaxfuse.fuse(fun, passes=passes, strict=True, **options)
-    expected = jax.jit(fun)(*args)
-    assert_same(fused(*args), expected)
+    jitted = jax.jit(fun)
+    expected, before = jitted(*args), updated_state(jitted, *args)
+    jittered = jitted(*jitter(args)) if noisy else None
+    assert_same(fused(*args), expected, jittered, before=before, may_vanish=may_vanish)
     return fused
 
 

@@ -7,7 +7,6 @@ from helpers import assert_same, normal
 from jax.extend.core import Primitive
 
 import jaxfuse
-from jaxfuse.tolerance import first_difference
 from jaxfuse.tuning import PassList, Row, choose
 
 
@@ -95,13 +94,32 @@ def test_needs_arrays():
         jaxfuse.tune(jnp.sin, jax.ShapeDtypeStruct((3,), jnp.float32))
 
 
-def test_the_check_catches_wrong_values_types_and_new_nans():
-    x = normal(4)
-    assert first_difference(x * (1 + 1e-6), x) is None
-    assert first_difference(x, x.at[0].set(jnp.nan)) is None
-    for wrong in (x + 1e-3, x.at[0].set(jnp.nan), x.astype(jnp.bfloat16), x[:3], [x]):
-        assert first_difference(wrong, x)
-    assert first_difference(x + 1e-3, x, jittered=x - 1e-3) is None
+@dataclasses.dataclass(frozen=True)
+class Replaced:
+    by: object
+
+    def run(self, jaxpr, context):
+        return jax.make_jaxpr(lambda *args: [self.by(*args)])(*jaxpr.in_avals)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (lambda w, x: 1e-6 * x @ w, lambda w, x: jnp.zeros_like(w)),
+        (lambda w, x: 1e-30 * x @ w, lambda w, x: 1.01e-30 * x @ w),
+        (lambda w, x: w - 1e-5 * jnp.tanh(x @ w), lambda w, x: w),
+    ],
+    ids=["small gradient", "tiny gradient", "small update"],
+)
+def test_rejects_wrong_small_values(right, wrong):
+    result = jaxfuse.tune(right, normal(8, 8), normal(8, 8, seed=1), passes=[Replaced(wrong)])
+    assert result.rows[1].error.startswith("wrong") and result.passes == ()
+
+
+def test_accepts_rounding_in_a_leaf_that_is_zero_but_for_it():
+    centred = lambda x: (x - x.mean(0)).sum(0)
+    reordered = Replaced(lambda x: x.sum(0) - len(x) * x.mean(0))
+    assert not jaxfuse.tune(centred, normal(12, 32), passes=[reordered]).rows[1].error
 
 
 def test_checks_what_a_candidate_writes_to_refs():

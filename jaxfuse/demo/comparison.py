@@ -56,6 +56,6 @@ def compare(corpus: Corpus, steps: int) -> str | None:
 def disagreement(fused: list[float], plain: list[float]) -> str | None:
     """The tolerance is that of one step, and each step starts from what the last one left."""
     for step, (ours, theirs) in enumerate(zip(fused, plain), 1):
-        if not abs(ours - theirs) <= step * tolerance(np.float32) * max(abs(theirs), 1):
+        if not abs(ours - theirs) <= step * tolerance(np.float32) * abs(theirs):
             return f"the losses disagree at step {step}: {theirs} under jit, {ours} under fuse"
     return None
