@@ -328,6 +328,11 @@ def frames(traceback: Any) -> Iterator[tuple[str, int]]:
 # jit. A `Call` is the seam between jit's tracing and its compiling and running.
 
 
+Tracer = core.Tracer
+# In place of what `Call.run` gives a `dispatcher`, so that it comes back for the next call too.
+NO_FAST_PATH = None, False
+
+
 def is_nested() -> bool:
     """Whether a transformation is tracing the caller."""
     return not core.trace_state_clean()
@@ -342,6 +347,18 @@ def is_shared_donation(error: Exception) -> bool:
     """Whether the runtime refused a call because a donated buffer was passed twice."""
     wordings = ("donate the same buffer twice", "previously donated", "used by the same call")
     return any(wording in str(error) for wording in wordings)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the compiler or the runtime refused a program for its size."""
+    said = str(error).lower() if isinstance(error, jax.errors.JaxRuntimeError) else ""
+    return isinstance(error, MemoryError) or "resource_exhausted" in said or "out of memory" in said
+
+
+def closed_over(jaxpr: ClosedJaxpr) -> list[jax.Array]:
+    """The arrays that a traced function closes over. From 0.12 on they are passed as arguments."""
+    hoisted = [value for value, _ in core.jaxpr_const_args(jaxpr.jaxpr)]
+    return [value for value in (*jaxpr.consts, *hoisted) if isinstance(value, jax.Array)]
 
 
 def key_buffer(keys: Any) -> jax.Array:
@@ -476,7 +493,8 @@ class _AliasingTraced(stages.Traced):
         if self.aliases:
             computation: Any = lowered._lowering
             kept = sorted(computation.compile_args["kept_var_idx"])
-            _set_aliases(computation.stablehlo(), [self.aliases.get(i) for i in kept])
+            constants = len(computation.const_args)  # They come before the arguments.
+            _set_aliases(computation.stablehlo(), [self.aliases.get(i - constants) for i in kept])
         return lowered
 
 

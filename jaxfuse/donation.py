@@ -3,12 +3,9 @@
 import dataclasses
 import itertools
 import re
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 from jax.sharding import Sharding
 
@@ -149,32 +146,3 @@ def _unclear(call: compat.Call, group: Sequence[range]) -> Finding:
     which = "which of" if len(group) > 1 else "whether"
     reason = f"can't tell {which} {names} is state, so it is not donated"
     return Finding("declined", reason, hint="name the state with donate_argnums")
-
-
-def repeated_arrays(leaves: Sequence[Any]) -> tuple[bool, ...]:
-    """For each leaf, whether it is an array that occurs twice. Empty, and quick, if no leaf does."""
-    if len(set(map(id, leaves))) == len(leaves):
-        return ()
-    counts = Counter(map(id, leaves))
-    return tuple(counts[id(leaf)] > 1 and isinstance(leaf, jax.Array) for leaf in leaves)
-
-
-def without_shared_buffers(leaves: Sequence[Any], donated: Sequence[bool]) -> list[Any]:
-    """`leaves`, with a copy for each donated array whose buffer another argument has too."""
-
-    def buffers(leaf: Any) -> set[int]:
-        if not isinstance(leaf, jax.Array) or leaf.is_deleted():
-            return set()
-        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            leaf = compat.key_buffer(leaf)
-        return {shard.data.unsafe_buffer_pointer() for shard in leaf.addressable_shards}
-
-    seen = set().union(*(buffers(leaf) for leaf, given in zip(leaves, donated) if not given))
-    distinct = list(leaves)
-    for index, leaf in enumerate(leaves):
-        if donated[index]:
-            own = buffers(leaf)
-            if own & seen:
-                distinct[index] = jnp.copy(leaf)
-            seen |= own
-    return distinct

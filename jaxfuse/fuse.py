@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-import itertools
 import logging
+import operator
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, overload
@@ -14,19 +14,15 @@ from jax.sharding import Sharding
 from jaxfuse import compat
 from jaxfuse.arguments import check_choice
 from jaxfuse.context import Context, Pass
-from jaxfuse.donation import (
-    Donation,
-    StateFilter,
-    plan_donation,
-    repeated_arrays,
-    without_shared_buffers,
-)
+from jaxfuse.donation import Donation, StateFilter, plan_donation
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.memory_limit import Ladder, device_memory, fit, parse_limit
 from jaxfuse.offline import offline_memory
 from jaxfuse.passes import default_passes
 from jaxfuse.pipeline import Rewritten, run_passes
 from jaxfuse.report import Report, build_report
+from jaxfuse.report.compiling import compile_or_refusal
+from jaxfuse.sharing import SharedBuffers
 
 logger = logging.getLogger("jaxfuse")
 
@@ -37,6 +33,7 @@ class _Prepared:
     rewritten: Rewritten
     context: Context
     has_run: bool = False
+    needed_copies: bool = False  # On its last call.
 
 
 def _finds_nans() -> bool:
@@ -53,33 +50,31 @@ class Fused:
         self._passes, self._donate = options.pop("passes"), options.pop("donate")
         self._memory_limit, self._strict = options.pop("memory_limit"), options.pop("strict")
         self._state_filter: StateFilter | None = None  # For a library that knows its own state.
-        self._harmless_repeats: set[tuple[bool, ...]] = {()}
+        self._buffers = SharedBuffers()
         self._jitted = jax.jit(fun, **options)
         self._dispatch = compat.dispatcher(self._jitted, self._run)
+        # Whether sharing matters depends on the signature too, so each pattern has its own cache.
+        careful = functools.partial(self._run, shares_buffers=True)
+        self._dispatch_for = functools.lru_cache(lambda _: compat.dispatcher(self._jitted, careful))
         # For each traced jaxpr, what was prepared for each placement of its arguments.
         self._by_placement: Any = compat.cache_by_jaxpr(lambda jaxpr: {})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._donate:
+        if not self._donate or jax.config.jax_disable_jit:
             return self._dispatch(*args, **kwargs)
-        # The runtime refuses a donated array that is passed twice, and on several devices it may
-        # have used some of the buffers by then.
-        repeats = repeated_arrays(jax.tree.leaves((args, kwargs)))
-        # The dispatcher's cache doesn't know of `debug_nans`, and may hold a program that donates.
-        if (repeats in self._harmless_repeats and not _finds_nans()) or jax.config.jax_disable_jit:
-            try:
-                return self._dispatch(*args, **kwargs)
-            except (jax.errors.JaxRuntimeError, ValueError) as error:
-                if not compat.is_shared_donation(error):  # Two arrays may have one buffer, too.
-                    raise
-        call = compat.Call(self._jitted, args, kwargs)
-        clashes = itertools.compress(
-            self._prepare(call).program.donated, repeated_arrays(call.leaves)
-        )
-        # Nested or finding NaNs, a call donates nothing, which says nothing about other calls.
-        if not (any(clashes) or compat.is_nested() or _finds_nans()):
-            self._harmless_repeats.add(repeats)
-        return self._run(call, shares_buffers=True)[0]
+        # A dispatcher's cache doesn't know of `debug_nans`, and may hold a program that donates.
+        if _finds_nans():
+            return self._run(compat.Call(self._jitted, args, kwargs))[0]
+        pattern = self._buffers.pattern(jax.tree.leaves((args, kwargs)))
+        try:
+            result = (self._dispatch_for(pattern) if pattern else self._dispatch)(*args, **kwargs)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not compat.is_shared_donation(error):  # On one device the runtime finds the rest.
+                raise
+            result, _ = self._run(compat.Call(self._jitted, args, kwargs), shares_buffers=True)
+        if self._buffers.shard_types and not compat.is_nested():
+            self._buffers.returned(result)
+        return result
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -117,16 +112,22 @@ class Fused:
     def _run(self, call: compat.Call, shares_buffers: bool = False) -> tuple[Any, Any]:
         prepared, leaves = self._prepare(call), call.leaves
         # A step with effects comes through here on every call, so only its first one is checked.
-        if shares_buffers or not prepared.has_run:
+        if shares_buffers or prepared.needed_copies or not prepared.has_run:
             if any(map(offline_memory, prepared.context.devices or ())):
                 raise JaxfuseError(
                     f"{call.name} can't run on offline_devices, which only compile. "
                     "Use .explain(...) or .lower(...).compile() on them."
                 )
             if self._donate and any(prepared.program.donated):
-                leaves = without_shared_buffers(leaves, prepared.program.donated)
+                if not prepared.has_run:
+                    several = len(prepared.context.devices or ()) != 1
+                    self._buffers.watch(prepared.program, prepared.context.in_shardings, several)
+                leaves = self._buffers.separated(leaves, prepared.program.donated)
+                prepared.needed_copies = any(map(operator.is_not, leaves, call.leaves))
             prepared.has_run = True
-        return call.run(prepared.program, leaves)
+        result, fast_path = call.run(prepared.program, leaves)
+        # The fast path would repeat the call without its copies.
+        return result, compat.NO_FAST_PATH if prepared.needed_copies else fast_path
 
     def _prepared_for(self, args: tuple[Any, ...]) -> _Prepared:
         return self._prepare(compat.Call(self._jitted, args, {}))
@@ -173,13 +174,19 @@ class Fused:
                 f"memory_limit bounds a whole compiled program, but {call.name} is called under "
                 "another transformation. Put fuse(memory_limit=...) around the outermost function."
             )
+        elif any(compat.is_symbolic_dim(d) for a in call.in_avals for d in getattr(a, "shape", ())):
+            raise JaxfuseError(
+                f"memory_limit needs known sizes, but the arguments of {call.name} have symbolic "
+                "shapes. Give concrete shapes, or leave memory_limit out."
+            )
         else:
             limit = self._memory_limit
             rewritten = fit(
                 Ladder(start, self._passes, run, context.platform),
                 limit if isinstance(limit, int) else device_memory(context),
-                lambda each: call.trace(program_of(announced(each))).lower().compile(),
+                lambda each: compile_or_refusal(call, program_of(announced(each))),
                 call.input_names,
+                len(context.devices or ()) or 1,
             )
         return _Prepared(program_of(rewritten), rewritten, context)
 

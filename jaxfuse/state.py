@@ -80,7 +80,8 @@ def state_before(call: compat.Call) -> Any:
             for i in doubtful:
                 if built_on[o] >> i & 1 and buffer_type(call.in_avals[i]) == buffer_type(aval):
                     sources.setdefault(o, call.leaves[i])
-    return call.out_tree.unflatten(map(sources.get, range(call.out_tree.num_leaves)))
+    results: Any = call.out_tree
+    return results.unflatten(map(sources.get, range(results.num_leaves)))
 
 
 def _updated_operands(eqn: JaxprEqn) -> Iterable[int]:
@@ -108,7 +109,9 @@ def _alike(
         [(arguments, jaxpr.in_avals), ([out_tree], jaxpr.out_avals)]
     ):
         types = tuple(map(buffer_type, avals))
-        for tree, leaves in _subtrees(roots):
+        # Refs that the step closes over come before its arguments.
+        start = len(types) - sum(root.num_leaves for root in roots)
+        for tree, leaves in _subtrees(roots, start):
             places[tree, types[leaves.start : leaves.stop]][side].append(leaves)
     found = [
         (tree, sorted(inputs, key=min), sorted(outputs, key=min))
@@ -118,8 +121,8 @@ def _alike(
     return sorted(found, key=lambda entry: -entry[0].num_nodes)
 
 
-def _subtrees(roots: Sequence[PyTreeDef]) -> Iterator[tuple[PyTreeDef, range]]:
-    pending = deque([(roots, 0)])
+def _subtrees(roots: Sequence[PyTreeDef], start: int) -> Iterator[tuple[PyTreeDef, range]]:
+    pending = deque([(roots, start)])
     while pending:
         siblings, start = pending.popleft()
         for tree in siblings:

@@ -72,6 +72,7 @@ def jitter(tree: Any, seed: int = 0) -> Any:
 
 def _leaves_like(tree: Any, partial: Any) -> list[Any]:
     """For each leaf of `tree` that of `partial`, in which `None` stands for any subtree."""
+    structure: Any
     leaves, structure = jax.tree.flatten(partial, is_leaf=lambda node: node is None)
     subtrees = structure.flatten_up_to(tree)
     return [leaf for leaf, subtree in zip(leaves, subtrees) for _ in jax.tree.leaves(subtree)]

@@ -25,7 +25,7 @@ from jaxfuse.report.text import table
 from jaxfuse.state import state_before
 from jaxfuse.tolerance import first_difference, jitter
 
-_OUT_OF_MEMORY = jax.errors.JaxRuntimeError, MemoryError
+_RUNTIME_ERRORS = jax.errors.JaxRuntimeError, MemoryError
 _ROUNDS = 7
 _ROUND_SECONDS, _MOST_CALLS = 0.05, 100
 # A gain below this is noise, however steady the timings.
@@ -137,7 +137,7 @@ def tune(fun: Callable[..., Any], *args: Any, **fuse_options: Any) -> Tuning:
             try:
                 if not row.error:
                     row.times.append(_time(step, args, calls))
-            except _OUT_OF_MEMORY as error:
+            except _RUNTIME_ERRORS as error:
                 row.times, row.error = [], _failure(error)
     return Tuning(rows, rows[_from_process_zero(choose(rows, default=1))])
 
@@ -184,7 +184,7 @@ def _prepare(
             if difference := check(result):
                 row.error = f"wrong: {difference}"
         except Exception as error:
-            if not rows and not isinstance(error, _OUT_OF_MEMORY):
+            if not rows and not compat.is_out_of_memory(error):
                 raise  # Plain `jit` rejects the function or its arguments.
             row.error = _failure(error)
         if not _in_all_processes(not row.error):

@@ -1,5 +1,8 @@
 """What the tests share: comparing with `jax.jit`, and looking into a rewritten step."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 import jaxfuse
 from jaxfuse import compat
 from jaxfuse.graph import walk
+from jaxfuse.report.hlo import peak_bytes
 from jaxfuse.state import state_before
 from jaxfuse.tolerance import first_difference, jitter
 
@@ -69,3 +73,18 @@ def findings(fused, *args, kind):
 
 def messages(fused, *args, kind):
     return "\n".join(finding.message for finding in findings(fused, *args, kind=kind))
+
+
+@contextlib.contextmanager
+def compiler_that_refuses(most_bytes, message="RESOURCE_EXHAUSTED: Out of memory while autotuning"):
+    """A GPU's compiler tries kernels out on real buffers, so it fails on what doesn't fit."""
+    compile_ = jax.stages.Lowered.compile
+
+    def compile_if_small(lowered, *args, **kwargs):
+        compiled = compile_(lowered, *args, **kwargs)
+        if peak_bytes(compiled) > most_bytes:
+            raise jax.errors.JaxRuntimeError(message)
+        return compiled
+
+    with mock.patch.object(jax.stages.Lowered, "compile", compile_if_small):
+        yield

@@ -249,3 +249,24 @@ def test_a_result_on_the_host_takes_no_buffer_in_a_step_with_effects(stated):
     results = {"out_shardings": (device.with_memory_kind("pinned_host"), device)}
     options = {"none": {}, "results": results, "all": results | {"in_shardings": device}}[stated]
     assert deleted_by(step, {"w": fresh(4)}, **options) == ({"w": stated == "all"},)
+
+
+@pytest.mark.parametrize(
+    "table", [normal(8, 8), jax.device_get(normal(8, 8)), jax.new_ref], ids=["jax", "numpy", "ref"]
+)
+def test_the_state_keeps_its_buffers_beside_closed_over_arrays(table):
+    is_ref, other = table is jax.new_ref, normal(8, 8, seed=1)
+    table = jax.new_ref(normal(8, 8)) if is_ref else table
+
+    def step(unused, state):
+        new = {"w": state["w"] - 0.1, "v": state["v"] + other}
+        product = state["w"] @ (table[...] if is_ref else table)
+        return (product.sum() if is_ref else product), new  # With effects XLA pairs in order.
+
+    fused, state = jaxfuse.fuse(step, donate=True), {"v": fresh(8, 8), "w": fresh(8, 8, seed=2)}
+    for _ in range(2):
+        before = [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(state)]
+        expected = jax.block_until_ready(step(0.0, state))
+        assert_same(result := fused(0.0, state), expected)
+        state = result[1]
+        assert [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(state)] == before

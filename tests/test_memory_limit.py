@@ -1,9 +1,10 @@
 import logging
+import re
 
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_same, count, matches_jit, messages, normal
+from helpers import assert_same, compiler_that_refuses, count, matches_jit, messages, normal
 from jax import lax
 
 import jaxfuse
@@ -192,3 +193,66 @@ def test_recomputation_keeps_the_options_that_a_pass_asked_for():
     fused = jaxfuse.fuse(step, passes=[Asking()], memory_limit=limit)
     assert "recomputed" in messages(fused, *args, kind="applied")
     assert "xla_embed_ir_in_executable" in dict(fused._prepared_for(args).program.compiler_options)
+
+
+def test_symbolic_shapes_have_no_peak():
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 8"), jnp.float32)
+    for fun in (jnp.sin, lambda x: x):
+        with pytest.raises(jaxfuse.JaxfuseError, match=r"memory_limit.*symbolic"):
+            jax.export.export(jaxfuse.fuse(fun, memory_limit="1GiB"))(rows)
+
+
+@pytest.mark.parametrize("layer", [rowwise, normalised])
+def test_the_least_peak_can_be_kept_and_no_limit_reaches_less(layer):
+    step, *args = unrolled(layer, 3)
+
+    def least_named(limit):
+        with pytest.raises(jaxfuse.MemoryLimitError) as caught:
+            jaxfuse.fuse(step, memory_limit=limit).lower(*args)
+        return int(re.search(r"([\d,]+) bytes\)", str(caught.value))[1].replace(",", ""))
+
+    least, usual = least_named(1024), peak(jax.jit(step), *args)
+    assert least_named(least - 1) == least < usual
+    for limit in (least, (least + usual) // 2):
+        assert least <= peak(jaxfuse.fuse(step, memory_limit=limit), *args) <= limit
+
+
+def test_fits_a_step_that_the_compiler_refuses_as_it_is():
+    step, *args = unrolled(rowwise, 3)
+    limit = peak(jax.jit(step), *args) // 2
+    with compiler_that_refuses(limit):
+        fused = matches_jit(step, *args, passes=None, memory_limit=limit)
+        report = fused.explain(*args)
+    assert report.to_dict()["fuse"]["peak_bytes"] <= limit
+    assert "refused a candidate as too large: RESOURCE_EXHAUSTED" in str(report)
+
+
+def test_says_so_if_the_compiler_refuses_everything():
+    with compiler_that_refuses(0), pytest.raises(jaxfuse.MemoryLimitError, match="Nothing compil"):
+        jaxfuse.fuse(jnp.sin, memory_limit="1GB")(1.0)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda: jaxfuse.fuse(jnp.sin, memory_limit="1GB")(1.0),
+        lambda: jaxfuse.fuse(jnp.sin).explain(1.0),
+        lambda: jaxfuse.tune(jnp.sin, 1.0),
+    ],
+    ids=["memory_limit", "explain", "tune"],
+)
+def test_other_errors_of_the_compiler_are_raised(use):
+    broken = compiler_that_refuses(0, "INTERNAL: bad kernel")
+    with broken, pytest.raises(jax.errors.JaxRuntimeError, match="bad kernel"):
+        use()
+
+
+@pytest.mark.parametrize("place", [jnp.asarray, jax.device_get], ids=["jax", "numpy"])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "inner jit"])
+def test_peaks_count_a_closed_over_array_once(place, wrap):
+    table, x = place(normal(256, 256)), normal(1, 256)
+    step = wrap(lambda x: jnp.tanh(x @ table) @ table)
+    report = jaxfuse.fuse(step).explain(x).to_dict()
+    assert table.nbytes < report["fuse"]["peak_bytes"] < 1.1 * table.nbytes
+    with pytest.raises(jaxfuse.MemoryLimitError):
+        jaxfuse.fuse(step, memory_limit=table.nbytes)(x)

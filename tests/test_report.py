@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import normal
+from helpers import compiler_that_refuses, normal
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -111,3 +111,22 @@ def test_offline_devices_names_the_known_models_and_the_missing_compiler(monkeyp
     monkeypatch.setattr(offline.topologies, "get_topology_desc", absent)
     with pytest.raises(jaxfuse.JaxfuseError, match=r"pip install .*cuda13"):
         jaxfuse.offline_devices(" H100", 3)
+
+
+@pytest.mark.parametrize("refused", [["jit"], ["jit", "fuse"]])
+def test_a_program_that_the_compiler_refuses_is_reported(report, args, refused):
+    usual = report.to_dict()
+    with compiler_that_refuses(usual[refused[-1]]["peak_bytes"] - 1):
+        report = jaxfuse.fuse(step, passes=[jaxfuse.TileRows(8)], donate=True).explain(*args)
+    data = json.loads(json.dumps(report.to_dict()))
+    legend = [line.get_label() for line in report.plot(Figure().subplots()).axes[0].lines]
+    for name in ("jit", "fuse"):
+        assert data[name].keys() == usual[name].keys() and data[name]["flops"]
+        said = [
+            data[name]["peak_bytes"] is None,
+            "RESOURCE_EXHAUSTED" in (data[name]["refused"] or ""),
+            f"{name} (refused by the compiler)" in legend,
+            *(f"refused the step under {name}" in t for t in (str(report), report._repr_html_())),
+        ]
+        assert set(said) == {name in refused}
+    assert "TileRows" in str(report)

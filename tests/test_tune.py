@@ -3,10 +3,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_same, normal
+from helpers import assert_same, compiler_that_refuses, normal
 from jax.extend.core import Primitive
 
 import jaxfuse
+from jaxfuse.report.hlo import peak_bytes
 from jaxfuse.tuning import PassList, Row, choose
 
 
@@ -141,3 +142,12 @@ def test_takes_a_fused_method():
             return x + 1
 
     assert all(row.times for row in jaxfuse.tune(Model().step, normal(4)).rows)
+
+
+def test_goes_on_if_the_compiler_refuses_the_plain_step():
+    step = jax.grad(lambda w, x: jnp.tanh(x @ w).sum())
+    args = normal(4, 256), normal(256, 4)
+    with compiler_that_refuses(peak_bytes(jax.jit(step).lower(*args).compile()) // 2):
+        result = jaxfuse.tune(step, *args, passes=[jaxfuse.TileRows()])
+    assert "RESOURCE_EXHAUSTED" in result.rows[0].error and "RESOURCE_EXHAUSTED" in str(result)
+    assert result.best.times and result.passes[0].tiles

@@ -21,6 +21,7 @@ def flax_state(
     owners = list(_owners(call.in_tree, kinds))
     if not any(owners):
         return matches
+    owners[:0] = [None] * (len(call.leaves) - len(owners))  # Refs that the step closes over.
     new_owners = list(_owners(call.out_tree, kinds))
 
     def is_state(inputs: range, outputs: range) -> bool:

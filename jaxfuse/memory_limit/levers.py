@@ -84,20 +84,27 @@ class Ladder:
 
     def cheapest(self, most: float, after: Levers) -> Levers | None:
         """The cheapest levers beyond `after` whose estimate is within `most`, else the strongest."""
-        levers = Levers()
         for step in self._without_recomputation():
             if step > after and self.estimate(step) <= most:
                 return step
-            levers = levers if step.reordered else step
-        efforts = [
-            step / _STEPS_PER_EFFORT for step in range(1, MOST_EFFORT * _STEPS_PER_EFFORT + 1)
-        ]
-        rungs = [dataclasses.replace(levers, effort=effort) for effort in efforts]
-        rungs = [each for each in rungs if each > after]
-        if not rungs or self.estimate(rungs[-1]) >= self.estimate(levers):
-            return levers if levers > after else None
+        if not (rungs := [each for each in self._recomputations() if each > after]):
+            return self._base if self._base > after else None
         first = bisect.bisect_left(rungs, True, key=lambda each: self.estimate(each) <= most)
         return rungs[min(first, len(rungs) - 1)]
+
+    def all(self) -> list[Levers]:
+        """Everything that `cheapest` can return, in order."""
+        return [*self._without_recomputation(), *self._recomputations()]
+
+    @functools.cached_property
+    def _base(self) -> Levers:
+        """What recomputation is added to."""
+        return [Levers(), *(s for s in self._without_recomputation() if not s.reordered)][-1]
+
+    def _recomputations(self) -> list[Levers]:
+        steps = range(1, MOST_EFFORT * _STEPS_PER_EFFORT + 1)
+        rungs = [dataclasses.replace(self._base, effort=s / _STEPS_PER_EFFORT) for s in steps]
+        return rungs if self.estimate(rungs[-1]) < self.estimate(self._base) else []
 
     def _helps(self, levers: Levers, over: Levers) -> bool:
         return self.estimate(levers) < _HELPS * self.estimate(over)

@@ -30,7 +30,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything in the report, uncut, as plain JSON with a `"version"`."""
-        return {"version": FORMAT_VERSION, **dataclasses.asdict(self._data)}
+        sides = {name: each.to_dict() for name, each in self._data.sides.items()}
+        return {"version": FORMAT_VERSION, **dataclasses.asdict(self._data), **sides}
 
     def plot(self, ax: Any = None) -> Any:
         """Draws the estimated live memory under `jit` and `fuse`, and returns the matplotlib figure.

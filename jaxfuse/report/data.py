@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr
@@ -13,6 +14,7 @@ from jaxfuse.context import Finding
 from jaxfuse.graph import Graph, Timeline, bodies, inline_calls, total_flops
 from jaxfuse.pipeline import out_of_reach
 from jaxfuse.report.buffers import Buffer
+from jaxfuse.report.compiling import Refusal, compile_or_refusal
 from jaxfuse.report.hlo import Figures, read_figures
 from jaxfuse.report.locations import describe_line
 
@@ -37,11 +39,18 @@ class Section:
 
 
 @dataclasses.dataclass(frozen=True)
-class Side(Figures):
-    """The program under `jit`, or under `fuse`."""
+class Side:
+    """The program under `jit`, or under `fuse`. If the compiler refused it, there are no figures."""
 
+    figures: Figures | None
+    refused: str | None
     flops: int
     estimated_live_bytes: list[int]
+
+    def to_dict(self) -> dict[str, Any]:
+        data = dataclasses.asdict(self)
+        absent = dict.fromkeys(field.name for field in dataclasses.fields(Figures))
+        return (data.pop("figures") or absent) | data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,17 +72,33 @@ class ReportData:
         """Rows of a label, the figure under `jit` and under `fuse`, and their ratio."""
         count = "{:,}".format
         rows = [
-            ("peak memory", lambda side: side.peak_bytes, format_bytes),
-            ("temporaries", lambda side: side.temporary_bytes, format_bytes),
-            ("launches", lambda side: side.launches, count),
-            ("collectives", lambda side: sum(side.collectives.values()), count),
-            ("collective bytes", lambda side: side.collective_bytes, format_bytes),
-            ("FLOPs (jaxpr)", lambda side: side.flops, format_flops),
+            ("peak memory", lambda figures: figures.peak_bytes, format_bytes),
+            ("temporaries", lambda figures: figures.temporary_bytes, format_bytes),
+            ("launches", lambda figures: figures.launches, count),
+            ("collectives", lambda figures: sum(figures.collectives.values()), count),
+            ("collective bytes", lambda figures: figures.collective_bytes, format_bytes),
         ]
         for label, read, show in rows:
-            before, after = read(self.jit), read(self.fuse)
-            if before or after or label != "collective bytes":
-                yield label, show(before), show(after), f"{after / before:.2f}x" if before else ""
+            values = [read(side.figures) if side.figures else None for side in self.sides.values()]
+            if any(values) or label != "collective bytes":
+                yield _row(label, show, *values)
+        yield _row("FLOPs (jaxpr)", format_flops, self.jit.flops, self.fuse.flops)
+
+    @property
+    def sides(self) -> dict[str, Side]:
+        return {"jit": self.jit, "fuse": self.fuse}
+
+    def refusals(self) -> Iterator[str]:
+        for name, side in self.sides.items():
+            if side.refused:
+                yield f"The compiler refused the step under {name} as too large: {side.refused}"
+
+
+def _row(
+    label: str, show: Callable[[int], str], before: int | None, after: int | None
+) -> tuple[str, str, str, str]:
+    first, second = ("refused" if value is None else show(value) for value in (before, after))
+    return label, first, second, f"{after / before:.2f}x" if before and after is not None else ""
 
 
 def section(name: str, findings: Iterable[Finding]) -> Section:
@@ -88,13 +113,15 @@ def section(name: str, findings: Iterable[Finding]) -> Section:
 
 
 def side(call: compat.Call, program: compat.Program) -> Side:
-    figures = vars(read_figures(call.trace(program).lower().compile()))
+    compiled = compile_or_refusal(call, program)
+    figures = None if isinstance(compiled, Refusal) else read_figures(compiled)
+    refused = compiled.message if isinstance(compiled, Refusal) else None
     if out_of_reach(program.jaxpr):
-        return Side(**figures, flops=0, estimated_live_bytes=[])
+        return Side(figures, refused, flops=0, estimated_live_bytes=[])
     jaxpr = compat.without_dead_code(inline_calls(program.jaxpr))
     live = _live_bytes(jaxpr)
     curve = [int(part.max()) for part in np.array_split(live, min(len(live), _CURVE_POINTS))]
-    return Side(**figures, flops=total_flops(jaxpr), estimated_live_bytes=curve)
+    return Side(figures, refused, flops=total_flops(jaxpr), estimated_live_bytes=curve)
 
 
 def _live_bytes(jaxpr: ClosedJaxpr) -> np.ndarray:

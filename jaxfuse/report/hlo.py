@@ -14,6 +14,9 @@ _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%\S+ = (.*?) ([a-z][\w-]*)\((.*)$", re
 _CALLEES = re.compile(r"(?:body|condition|calls|to_apply|_computations?)=(\{[^}]*\}|%[\w.-]+)")
 _TRIPS = re.compile(r'known_trip_count":\{"n":"(\d+)"')
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_CONSTANT = re.compile(r"^\s*(?:ROOT )?%\S+ = (.*?) constant\(", re.M)
+# Smaller constants are indices and coefficients, which end up in the code.
+_LEAST_CONSTANT_BYTES = 128
 _COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
 _LAUNCHES = ("fusion", "custom-call", "copy", "dot", "convolution")
 
@@ -34,10 +37,16 @@ class Figures:
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
-    """Arguments, outputs and temporaries, less the outputs that reuse an argument."""
+    """Arguments, constants, outputs and temporaries, less the outputs that reuse an argument."""
     memory: Any = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return held + temporary_bytes(compiled)
+    return held + _constant_bytes(compiled) + temporary_bytes(compiled)
+
+
+def _constant_bytes(compiled: jax.stages.Compiled) -> int:
+    """XLA's analysis counts a closed-over array only where JAX passes it as an argument."""
+    sizes = map(_result_bytes, _CONSTANT.findall(compiled.as_text() or ""))
+    return sum(size for size in sizes if size >= _LEAST_CONSTANT_BYTES)
 
 
 def temporary_bytes(compiled: jax.stages.Compiled) -> int:

@@ -15,6 +15,8 @@ def as_html(report: ReportData) -> str:
     # The classes keep MathJax away from dollar signs in source lines.
     root = Element("div", {"class": "tex2jax_ignore mathjax_ignore"}, style="line-height:1.45")
     _table(root, [report.title, "jit", "fuse", ""], report.comparison(), "lrrr")
+    for refusal in report.refusals():
+        _add(root, "div", refusal)
     for section in report.passes:
         _add(root, "div", section.name, "font-weight:600;margin-top:10px")
         for entry in section.entries:

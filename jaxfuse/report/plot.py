@@ -16,10 +16,12 @@ def draw(report: ReportData, ax: Any) -> Any:
         except ImportError as error:
             raise JaxfuseError("plot() needs matplotlib: pip install matplotlib") from error
         _, ax = pyplot.subplots(figsize=(7, 3.2), layout="constrained")
-    for name, side in {"jit": report.jit, "fuse": report.fuse}.items():
+    for name, side in report.sides.items():
         live = np.array(side.estimated_live_bytes) / 2**20
         progress = np.linspace(0, 100, len(live))
-        label = f"{name} (compiled: {format_bytes(side.temporary_bytes)})"
+        label = f"{name} (refused by the compiler)"
+        if side.figures:
+            label = f"{name} (compiled: {format_bytes(side.figures.temporary_bytes)})"
         [line] = ax.plot(progress, live, label=label, drawstyle="steps-mid")
         ax.fill_between(progress, live, step="mid", alpha=0.15, color=line.get_color())
     ax.set_title(report.title, parse_math=False, usetex=False)

@@ -19,6 +19,8 @@ def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 
 def as_text(report: ReportData) -> str:
     lines = [*table([(report.title, "jit", "fuse", ""), *report.comparison()]), ""]
+    for refusal in report.refusals():
+        lines += [textwrap.fill(refusal, _WIDTH), ""]
     for each in report.passes:
         lines += _section(each) if each.entries else []
     if idle := [each.name for each in report.passes if not each.entries]:
