@@ -1,4 +1,4 @@
-"""Faults found with the layers of `programs`, each cut down to a small step."""
+"""Faults found by `generated`, each cut down to a small step."""
 
 import jax
 import jax.numpy as jnp

@@ -1,0 +1,376 @@
+"""Draws cases. Each family gives some passes, or some part of the contract, work to do."""
+
+import dataclasses
+import functools
+import random
+import re
+
+import jax
+
+import jaxfuse
+from generated import donation, updates, wrappers
+from generated import operations as ops
+from generated.limits import is_out_of_bounds
+from generated.meshes import Mesh
+from generated.program import LOSSES, Program
+from generated.scope import FROM_DATA, PICKS
+from generated.transformations import Fuse, Grad, Pending, Scan, Shard, Vmap
+from generated.updates import Accumulate, Train
+from generated.wrappers import BLOCKS, BRANCHING, CALLS, GATES, KEEPING_GATES, LOOPS, Layer
+from jaxfuse.passes.recompute import MOST_EFFORT, Recompute
+
+SKIP = jaxfuse.SelectToCond("always")
+# Tables of operations. A program draws from a few, so that those meet often.
+PLAIN = ops.ROWWISE, ops.ROWWISE, ops.INDEXING, ops.MIXING, ops.MASKED
+UNUSUAL = ops.CUSTOM, ops.CUSTOM, ops.RANDOM, ops.EFFECTS, ops.GUARDED, ops.CONVOLUTIONS
+
+
+@functools.cache
+def key_implementations():
+    """JAX lists them only in this error."""
+    try:
+        jax.random.key(0, impl="")
+    except ValueError as error:
+        return sorted(re.findall(r'"(\w+)"', str(error)))
+
+
+class Draw(random.Random):
+    def chance(self, probability):
+        return self.random() < probability
+
+    def name(self, *tables):
+        return self.choice(list(self.choice(tables)))
+
+    def some(self, least, most, make):
+        return tuple(make() for _ in range(self.randint(least, most)))
+
+    def pick(self):
+        return self.randrange(PICKS if self.chance(0.6) else 2)
+
+    def layer(self, tables, around=()):
+        if around and self.chance(0.2):
+            return self.wrapped(around, (self.layer(tables),))
+        return Layer(self.name(*tables), self.pick())
+
+    def wrapped(self, around, inner):
+        return Layer(self.name(*around), self.pick(), inner)
+
+    def work(self, tables, around=()):
+        """A product with weights, and one or two other layers."""
+        layers = [Layer("dense", self.randrange(2)), self.layer(tables, around)]
+        layers += [self.layer(tables)] * self.chance(0.15)
+        self.shuffle(layers)
+        return tuple(layers)
+
+    def in_context(self, core, tables, around):
+        if around and self.chance(0.15):
+            core = (self.wrapped(around, core),)
+        before, after = ((self.layer(tables),) * self.chance(0.2) for _ in range(2))
+        return (*before, *core, *after)
+
+    def gated(self, gates, tables, around):
+        gate = self.wrapped([gates], self.work(tables, around))
+        return self.in_context((gate,), tables, around)
+
+    def tables(self):
+        return self.choice(PLAIN), self.choice(UNUSUAL), self.choice(PLAIN + UNUSUAL)
+
+    def vmap(self, name=None):
+        over = self.choice([("x",), ("flags",), ("x", "flags"), ("x", "flags")])
+        over += self.choice([()] * 6 + [("key",), ("params",)])
+        return Vmap(over if "x" in over or not name else ("x", *over), name)
+
+    def train(self, least=0, without=()):
+        names = [name for name in updates.TRANSFORMS if name not in without]
+        finishes = [name for name in updates.FINISHES if name not in without]
+        transforms = self.some(least, max(least, 1), lambda: self.choice(names))
+        return Train(transforms, self.name(["plain"], finishes))
+
+    def derivative(self):
+        return self.train() if self.chance(0.2) else Grad(self.chance(0.5))
+
+    def stack(self, *required, grad=0.75, vmap=0.25, scan=0.06):
+        """The required transformations in their order, with others anywhere among them."""
+        stack = list(required)
+        odds = (grad, self.derivative), (grad / 40, Grad), (vmap, self.vmap), (vmap / 10, self.vmap)
+        for probability, make in (*odds, (scan, lambda: Scan(self.vmap().over))):
+            if self.chance(probability):
+                stack.insert(self.randint(0, len(stack)), make())
+        return tuple(stack)
+
+    def forced(self, name):
+        return {
+            "SelectToCond": lambda: SKIP,
+            "TileRows": lambda: jaxfuse.TileRows(self.randint(2, 4)),
+            "ChainUpdates": lambda: jaxfuse.ChainUpdates(self.choice(["early", "after_backward"])),
+            "ReleaseBuffers": lambda: jaxfuse.ReleaseBuffers("always"),
+            "SafeWhere": jaxfuse.SafeWhere,
+            "Recompute": lambda: Recompute(self.choice([MOST_EFFORT, 1, 2.5])),
+        }[name]()
+
+    def fuse(self, *passes):
+        return Fuse(passes, donate=self.chance(0.5))
+
+    def program(self, layers, stack, **fields):
+        program = Program(layers, stack, self.name(["sum"], LOSSES))
+        drawn = {
+            "special": self.choice(["nan", "inf", "-inf"]),
+            "rows": self.choice([5, 5, 4, 6]),
+            "compiled": self.chance(0.005),
+        }
+        if program.has(ops.RANDOM):
+            drawn["key"] = self.name(["raw", "rbg", "unsafe_rbg"], key_implementations())
+            drawn["checks_keys"] = self.chance(0.5)
+        # Packing rounds, so it would magnify the noise of a narrow type.
+        packs = program.has([name for name in wrappers.WRAPPERS if "packed" in name])
+        if self.chance(0.05) and not packs and program.loss != "tiny":
+            drawn["dtype"] = self.choice(["bfloat16", "float16"])
+        elif self.chance(0.3):
+            drawn["weak_scalar"] = True
+        return dataclasses.replace(program, **drawn | fields)
+
+    def on_mesh(self, layers, stack, mesh):
+        fields = {"rows": 8, "dtype": "float32", "weak_scalar": False, "checks_keys": False}
+        return self.program(layers, stack, mesh=mesh, compiled=True, **fields)
+
+    def shard(self, axes=("d",), checks=0.7, **fields):
+        own = tuple(name for name in ("flags", "params") if self.chance(0.65))
+        return Shard(axes, self.chance(checks), own, **fields)
+
+
+AROUND = GATES, CALLS, CALLS, LOOPS, BRANCHING
+
+
+def gates(draw):
+    return draw.program(draw.gated(GATES, draw.tables(), AROUND), draw.stack(draw.fuse(SKIP)))
+
+
+def special_values(draw):
+    tables = ops.SPECIAL, ops.SPECIAL, ops.GUARDED, ops.ROWWISE
+    layers = draw.gated(KEEPING_GATES, tables, (KEEPING_GATES, CALLS, LOOPS))
+    others = [draw.forced(draw.choice(["TileRows", "Recompute"]))] * draw.chance(0.15)
+    stack = [draw.fuse(SKIP, *others)]
+    if draw.chance(0.7):
+        stack.insert(draw.chance(0.3), Grad(draw.chance(0.5)))
+    if draw.chance(0.2):
+        stack.insert(draw.randint(0, len(stack)), draw.vmap())
+    return draw.program(layers, tuple(stack), dtype="float32")
+
+
+def keys(draw):
+    tables = ops.RANDOM, ops.RANDOM, ops.ROWWISE
+    if draw.chance(0.5):
+        return draw.program(draw.gated(BLOCKS, tables, [CALLS]), draw.stack(grad=0.9, vmap=0.5))
+    layers = (*draw.gated(GATES, tables, [CALLS, LOOPS]), draw.layer([ops.ROWWISE]))
+    others = [draw.forced(draw.choice(["TileRows", "Recompute"]))] * draw.chance(0.2)
+    return draw.program(layers, draw.stack(draw.fuse(SKIP, *others), vmap=0.6))
+
+
+def named_axes(draw):
+    tables, rows = (ops.COLLECTIVES,) * 4 + (ops.PER_DEVICE, ops.CUSTOM), draw.vmap("rows")
+    if draw.chance(0.35):
+        return draw.program(draw.gated(BLOCKS, tables, [CALLS]), draw.stack(rows, vmap=0.05))
+    fuse = draw.fuse(SKIP if draw.chance(0.85) else draw.forced("TileRows"))
+    order = (fuse, rows) if draw.chance(0.85) else (rows, fuse)
+    return draw.program(draw.gated(GATES, tables, [CALLS, LOOPS]), draw.stack(*order, vmap=0.05))
+
+
+def blocks(draw):
+    tables = (*draw.tables(), ops.SPECIAL) if draw.chance(0.1) else draw.tables()
+    layers = draw.gated(BLOCKS, tables, (BLOCKS, CALLS, LOOPS))
+    fused = not Program(layers, ()).has(ops.SPECIAL) and draw.chance(0.08)
+    required = [draw.fuse(SKIP, draw.forced("TileRows"))] * fused
+    return draw.program(layers, draw.stack(*required, grad=0.9, vmap=0.35))
+
+
+def tiles(draw):
+    tables = (*draw.tables(), ops.ROWWISE)
+    layers = draw.in_context(draw.work(tables, AROUND), tables, AROUND)
+    return draw.program(layers, draw.stack(draw.fuse(draw.forced("TileRows")), vmap=0.1))
+
+
+def masks(draw):
+    core = Layer("dense"), draw.layer([ops.MASKED])
+    layers = draw.in_context(core, draw.tables(), AROUND)
+    return draw.program(layers, draw.stack(draw.fuse(jaxfuse.SafeWhere()), grad=1, vmap=0.1))
+
+
+def _outside(draw):
+    return draw.choice([()] * 16 + [(Grad(),), (draw.vmap(),), (draw.vmap(),), (Scan(),)])
+
+
+def memory(draw):
+    name, tables = draw.choice(["ChainUpdates", "Recompute", "ReleaseBuffers"]), draw.tables()
+    layers = draw.work(tables, AROUND)
+    if name == "ReleaseBuffers":
+        layers = Layer("outer"), draw.layer(tables), Layer("dense"), Layer("outer", 1)
+    elif name == "ChainUpdates" or draw.chance(0.3):
+        layers = (Layer("stacked", draw.pick(), (Layer("dense"), draw.layer(tables, AROUND))),)
+    inner = draw.train() if name == "ChainUpdates" else Grad()
+    return draw.program(layers, (inner, draw.fuse(draw.forced(name)), *_outside(draw)))
+
+
+def several(draw):
+    names = ["SelectToCond", "TileRows", "ChainUpdates", "ReleaseBuffers", "SafeWhere", "Recompute"]
+    passes = map(draw.forced, draw.sample(names, 3))
+    layers = draw.gated(GATES, draw.tables(), AROUND)
+    return draw.program(layers, (draw.derivative(), draw.fuse(*passes), *_outside(draw)))
+
+
+def defaults(draw):
+    """Large enough for skipping to pay."""
+    tables = ops.ROWWISE.keys() - {"outer"}, ops.CUSTOM, ops.GUARDED
+    layers = draw.gated(KEEPING_GATES, [sorted(table) for table in tables], [CALLS, LOOPS])
+    stack = draw.stack(draw.fuse(*jaxfuse.default_passes()), vmap=0.05)
+    return draw.program(layers, stack, rows=64, width=64, dtype="float32")
+
+
+def kernels(draw):
+    fuse = draw.fuse(jaxfuse.FuseElementwise("always", interpret=True, min_ops=4))
+    return draw.program((Layer("dense"),), (draw.train(2), fuse), compiled=True)
+
+
+def convolutions(draw):
+    """With no loop or branch of their own, so every convolution should have the fast layout."""
+    layers = draw.some(1, 2, lambda: draw.layer([ops.CONVOLUTIONS]))
+    kind = draw.choice(["SelectToCond", "TileRows", "block"])
+    if kind != "TileRows":
+        layers = (draw.wrapped([BLOCKS if kind == "block" else GATES], layers),)
+    stack = [Grad(of_data=True)]
+    if kind != "block":
+        passes = draw.forced(kind), *[draw.forced("Recompute")] * draw.chance(0.2)
+        stack.insert(draw.chance(0.7), draw.fuse(*passes))
+    return draw.program(layers, tuple(stack), compiled=True, dtype="float32")
+
+
+# They move elements between rows or columns, and so between the devices of an automatic axis.
+_MOVING = ["halves", "reordered", "rolled", "cumsum"]
+_COMMUNICATING = ops.COLLECTIVES, ops.COLLECTIVES, ops.COLLECTIVES, ops.PER_DEVICE, ops.CUSTOM
+
+
+def _in_shards(draw, mesh, stack, tables, late_fuse=0.6):
+    """A gate or a block, under `stack` and perhaps a gradient."""
+    stack, is_block = list(stack), draw.chance(0.35)
+    if draw.chance(0.2):
+        explicit = draw.choice([mesh.names, mesh.names[:1], mesh.names[-1:]])
+        if not any(type(each) is Vmap and each.spmd_axis_name for each in stack):
+            mesh = mesh._replace(explicit=explicit, x=(), w=(), ambient=True)
+    if not is_block:
+        others = [draw.forced(draw.choice(["TileRows", "Recompute"]))] * draw.chance(0.4)
+        stack.insert(len(stack) if draw.chance(late_fuse) else 0, draw.fuse(SKIP, *others))
+    batches = any(type(each) is Vmap for each in stack)
+    if draw.chance(0.8 if batches else 0.45):
+        nested = sum(type(each) is Shard for each in stack) > 1
+        outermost = not nested and draw.chance(0.7)
+        stack.insert(
+            len(stack) if outermost else draw.randint(0, len(stack)), Grad(draw.chance(0.3))
+        )
+    if draw.chance(0.03):
+        stack.insert(draw.randint(0, len(stack)), Scan())
+    layers = (draw.wrapped([BLOCKS if is_block else GATES], draw.work(tables, [CALLS])),)
+    return draw.on_mesh(layers, tuple(stack), mesh)
+
+
+def _mesh(draw, *sizes):
+    return Mesh(draw.choice(sizes), x=draw.choice([(), ("d",)]), ambient=draw.chance(0.5))
+
+
+def manual(draw):
+    mesh = _mesh(draw, (2,), (4,), (2, 2))
+    other = draw.choice([ops.RANDOM, ops.GUARDED, ops.EFFECTS, ops.ROWWISE])
+    stack = [draw.shard(mesh.names), *[Vmap()] * draw.chance(0.15)]
+    return _in_shards(draw, mesh, stack, (*_COMMUNICATING, other))
+
+
+def partly_manual(draw):
+    w = draw.choice([(), ("m",), (None, "m"), (None, "m")])
+    mesh = _mesh(draw, (2, 2))._replace(x=("d", "m"), w=w)
+    tables = _MOVING, _MOVING, ["psum", "pmean", "pmax", "axis_index"], ops.ROWWISE
+    return _in_shards(draw, mesh, [draw.shard(checks=0.85)], tables)
+
+
+def nested_manual(draw):
+    mesh = _mesh(draw, (2, 2))._replace(ambient=True)
+    stack = draw.shard(("m",), checks=0.35), draw.shard(checks=0.8)
+    return _in_shards(draw, mesh, stack, (*_COMMUNICATING[1:4], ["psum", "pmean"]), late_fuse=0.8)
+
+
+def rows_on_devices(draw):
+    """A `vmap` inside a `shard_map`, or outside it and over an axis of the mesh."""
+    tables = ["reordered"], ["reordered"], ops.ROWWISE, draw.choice([ops.COLLECTIVES, ops.CUSTOM])
+    if draw.chance(0.35):
+        stack = draw.shard(checks=0.85, idle=("m",)), draw.vmap()._replace(spmd_axis_name="m")
+        return _in_shards(draw, _mesh(draw, (2, 2)), stack, tables)
+    stack = draw.vmap("rows" if draw.chance(0.2) else None), draw.shard(checks=0.85)
+    return _in_shards(draw, _mesh(draw, (2,)), stack, tables, late_fuse=0.3)
+
+
+def sharded(draw):
+    """Automatic, explicit and mixed meshes, with no `shard_map`."""
+    mesh = Mesh(draw.choice([(2,), (4,), (2, 2), (2, 2)]), x=("d",))
+    mesh = mesh._replace(explicit=draw.choice([(), (), mesh.names, mesh.names, ("d",)]))
+    if "m" in mesh.names and "m" not in mesh.explicit:
+        mesh = mesh._replace(w=draw.choice([("m",), (None, "m")]))
+    rowwise = [name for name in ops.ROWWISE if name != "flat"]
+    tables = [rowwise] if mesh.explicit else [*PLAIN, ops.CUSTOM, ops.RANDOM]
+    kind = draw.choice(["SelectToCond", "TileRows", "TileRows", "Recompute", "block"])
+    layers = draw.work(tables)
+    if kind in ("SelectToCond", "block"):
+        layers = (draw.wrapped([BLOCKS if kind == "block" else KEEPING_GATES], layers),)
+    stack = [draw.derivative()]
+    if kind != "block":
+        if mesh.explicit and draw.chance(0.7):
+            stack += [Pending(), draw.fuse(draw.forced(kind))]
+        else:
+            stack.insert(draw.chance(0.8), draw.fuse(draw.forced(kind)))
+    return draw.on_mesh(layers, tuple(stack), mesh)
+
+
+def reductions(draw):
+    how = Accumulate(
+        loop=draw.choice(["scan", "scan", "none", "nested", "while"]),
+        reduction=draw.choice(["psum", "pmean", "implicit"]),
+        terms=draw.some(0, 2, lambda: draw.name(updates.TERMS)),
+        total=draw.name(["add"], updates.TOTALS),
+        from_zero=draw.chance(0.5),
+    )
+    # Without the check `grad` inserts no reduction.
+    shard = Shard(check_vma=how.reduction == "implicit" or draw.chance(0.5))
+    layers = draw.work([ops.ROWWISE, ops.ROWWISE, ops.COLLECTIVES])
+    passes = [jaxfuse.CoalesceCollectives(draw.choice([1024, 64]))]
+    if draw.chance(0.25):
+        layers = (Layer(draw.name(KEEPING_GATES), draw.randrange(FROM_DATA[0]), layers),)
+        shard = shard._replace(own=() if how.loop == "while" else ("flags",))
+        passes.insert(draw.chance(0.5), SKIP)
+    return draw.on_mesh(layers, (how, shard, draw.fuse(*passes)), Mesh((2,), x=("d",)))
+
+
+def donating(draw):
+    mesh = Mesh((4,), w=draw.choice([(), ("d",)])) if draw.chance(0.5) else None
+    tie = draw.choice(["other", "other", "state"])
+    call = lambda: donation.Call(draw.chance(0.5), draw.choice([tie, tie, "none"]))
+    # The runtime loses an array that it refuses only now and then.
+    last = donation.Call(True, tie, times=30 if mesh else 2)
+    calls = *draw.some(1, 2, call), last, donation.Call(True)
+    leaves = draw.some(1, 3, lambda: draw.name(donation.UPDATES))
+    return donation.Donating(leaves, draw.name(donation.METRICS), calls, mesh)
+
+
+# Each family's share of a run, in parts of 1,000.
+_SHARES = {
+    **{gates: 210, special_values: 90, keys: 70, named_axes: 80, blocks: 110, tiles: 120},
+    **{masks: 50, memory: 60, several: 30, defaults: 10, kernels: 3, convolutions: 7},
+    **{manual: 30, partly_manual: 20, nested_manual: 25, rows_on_devices: 45},
+    **{sharded: 20, reductions: 10, donating: 10},
+}
+FAMILIES = {family.__name__: family for family in _SHARES}
+
+
+def case_at(seed, number, families=()):
+    """The family and the case that have this number in a run of `families`, or of all."""
+    draw = Draw(f"{seed} {number}")
+    chosen = [FAMILIES[name] for name in families or FAMILIES]
+    [family] = draw.choices(chosen, [_SHARES[each] for each in chosen])
+    while isinstance(case := family(draw), Program) and is_out_of_bounds(case):
+        pass
+    return family.__name__, case

@@ -1,0 +1,54 @@
+"""The programs that plain JAX rejects, or that the docs rule out. They are drawn again."""
+
+from generated.operations import COLLECTIVES, RANDOM
+from generated.transformations import Grad, Scan, Shard, Vmap
+from generated.updates import Accumulate, Train
+from generated.wrappers import BLOCKS, BRANCHING, LOOPS, flattened
+
+_DERIVATIVES = Grad, Train, Accumulate
+
+
+def is_out_of_bounds(program):
+    return any(rule(program) for rule in _RULES)
+
+
+def _derivatives_outside(program, is_inner):
+    inner = [i for i, each in enumerate(program.stack) if is_inner(each)]
+    return sum(isinstance(e, _DERIVATIVES) for e in program.stack[inner[0] :]) if inner else 0
+
+
+def _reuses_its_key(program):
+    if not program.checks_keys:
+        return False
+    draws = sum(layer.name in RANDOM for layer in flattened(program.layers))
+    repeats = program.has({*LOOPS, *BRANCHING, "remat"}) or program.each((Scan, Accumulate))
+    # A `cond` on a batched predicate runs both branches.
+    batches_a_cond = program.has(BLOCKS) and program.each(Vmap)
+    return draws > 1 or repeats or batches_a_cond or len(program.each(_DERIVATIVES)) > 1
+
+
+def _backward_rule_outlives_its_axis(program):
+    named = lambda each: isinstance(each, Vmap) and each.axis_name
+    return program.has({"pmean_in_vjp"}) and _derivatives_outside(program, named)
+
+
+def _has_residuals_of_nested_shards(program):
+    nested = len(program.each(Shard)) > 1
+    return nested and _derivatives_outside(program, lambda each: isinstance(each, Shard))
+
+
+def _hides_divergence_from_a_block(program):
+    """Where nothing is checked, a block that communicates needs devices that agree."""
+    shards = program.each(Shard)
+    if not (program.has(BLOCKS) and program.may_diverge) or all(s.check_vma for s in shards):
+        return False
+    partly_manual = sum(len(s.axes + s.idle) for s in shards) < len(program.mesh.sizes)
+    return partly_manual or program.has(COLLECTIVES)
+
+
+_RULES = (
+    _reuses_its_key,
+    _backward_rule_outlives_its_axis,
+    _has_residuals_of_nested_shards,
+    _hides_divergence_from_a_block,
+)

@@ -1,0 +1,172 @@
+"""The layers that hold no others. Each maps a matrix `h` and a `Scope` to a matrix of its type.
+
+Outside `SPECIAL` they keep their values near 1 and are smooth in what is computed, so that a
+difference beyond the tolerance is a fault and not rounding.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from generated import rules
+from generated.scope import varying_like
+
+
+def _on_columns(h, s):
+    return jnp.tanh(lax.dot_general(s.w, h, (((0,), (1,)), ((), ())))).T
+
+
+def _along_rows(h, s):
+    kernel = s.b[:3].reshape(1, 1, -1, 1)
+    return jnp.tanh(lax.conv(h[None, None], kernel, (1, 1), "SAME")).reshape(h.shape)
+
+
+def _convolved(h, s, strides=(1, 1), channels=2, layouts=("NHWC", "HWIO", "NHWC"), **options):
+    image = lax.broadcast_in_dim(h, (len(h), 2, h.shape[1], 2), (0, 2))
+    kernel = lax.broadcast_in_dim(s.w[:2, :2], (2, 2, channels, 2), (1, 3))
+    result = lax.conv_general_dilated(
+        image, kernel, strides, ((1, 1), (1, 1)), dimension_numbers=layouts, **options
+    )
+    return h * jnp.cos(result).mean((1, 2, 3))[:, None]
+
+
+def _key(s):
+    return jax.random.fold_in(s.key, 1) if s.pick == 4 else s.key
+
+
+def _recorded(value, h, s):
+    s.record(s.pick, lax.stop_gradient(h).max())
+    return value
+
+
+def _shifted(h, axis):
+    size = lax.axis_size(axis)
+    return lax.ppermute(h, axis, [(i, (i + 1) % size) for i in range(size)])
+
+
+def _scattered(h, s):
+    part = lax.psum_scatter(h, s.axis, scatter_dimension=1, tiled=True)
+    return h * jnp.cos(part).mean(1, keepdims=True)
+
+
+def _finite_or_half(h, s):
+    finite = jnp.isfinite((h * s.odd * 0).sum())
+    return h * jnp.where(finite, 1, 0.5)
+
+
+ROWWISE = {
+    "dense": lambda h, s: lax.tanh(lax.dot(h, s.w)),
+    "affine": lambda h, s: h @ s.w.T + s.b,
+    "columns": _on_columns,
+    "scale": lambda h, s: jnp.sin(h * s.b + s.params["t"]),
+    "scalar": lambda h, s: h * s.params["t"],
+    "shortcut": lambda h, s: 0.5 * (h + s.x),
+    "softmax": lambda h, s: jax.nn.softmax(h * s.b),
+    "gelu": lambda h, s: jax.nn.gelu(h, approximate=False),
+    "layer_norm": lambda h, s: h * lax.rsqrt((h * h).mean(1, keepdims=True) + 1),
+    "flat": lambda h, s: jnp.sin(h.reshape(-1)).reshape(h.shape),
+    "halves": lambda h, s: jnp.concatenate([h[:, 1:], -h[:, :1]], 1),
+    "outer": lambda h, s: jnp.tanh(h[:, :, None] * s.w).mean(1),
+    "stopped": lambda h, s: h * lax.stop_gradient(jnp.cos(h)),
+}
+INDEXING = {
+    "reordered": lambda h, s: h[:, s.order],
+    "embed": lambda h, s: h * s.w[(s.x > 0).sum(1) % len(s.w)],
+    "label": lambda h, s: h - jnp.take_along_axis(h, s.x.argmax(1)[:, None], 1) / 2,
+    "indexed": lambda h, s: h.at[s.rows, s.x.argmax(1)].multiply(0.5, unique_indices=True),
+    "position": lambda h, s: h * jnp.cos(s.rows).astype(h.dtype)[:, None],
+}
+MIXING = {
+    "batch_norm": lambda h, s: (h - h.mean(0)) * lax.rsqrt(h.var(0) + 1),
+    "attention": lambda h, s: jnp.tanh(h @ h.T) @ h / len(h),
+    "cumsum": lambda h, s: jnp.sin(jnp.cumsum(h, 0) / 2),
+    "reversed": lambda h, s: h[::-1] * s.x,
+    "rolled": lambda h, s: jnp.roll(h, 1, 0),
+    "shifted": lambda h, s: lax.pad(h, jnp.ones((), h.dtype), ((1, -1, 0), (0, 0, 0))),
+    "permuted": lambda h, s: h[s.rows * 2 % len(h)],
+    "segments": lambda h, s: jnp.sin(jnp.zeros_like(h).at[s.rows // 2].add(h)),
+    "first_row": lambda h, s: h * jnp.cos(h[0]),
+    "set_row": lambda h, s: lax.dynamic_update_slice(h, s.b[None], (s.flags.sum(), 0)),
+    "scrambled": lambda h, s: h.T.reshape(h.shape),
+    "refolded": lambda h, s: jnp.sin(h.reshape(h.shape[::-1]) * s.b[:, None]).reshape(h.shape),
+    "logsumexp": lambda h, s: h - jax.nn.logsumexp(h, 0) / 4,
+    "row_conv": _along_rows,
+}
+CONVOLUTIONS = {
+    "conv": _convolved,
+    "strided_conv": functools.partial(_convolved, strides=(2, 2)),
+    "dilated_conv": functools.partial(_convolved, rhs_dilation=(1, 2)),
+    "grouped_conv": functools.partial(_convolved, channels=1, feature_group_count=2),
+    "transposed_conv": functools.partial(_convolved, lhs_dilation=(2, 2)),
+    "channels_first_conv": functools.partial(_convolved, layouts=("NCHW", "OIHW", "NCHW")),
+}
+# The side that is not picked is finite here, or `jit`'s own gradient would be NaN.
+MASKED = {
+    "masked": lambda h, s: jnp.where(s.x > 0, jnp.sqrt(h * h + 1), h),
+    "masked_log": lambda h, s: jnp.where(s.x[:, :1] > 0, 0, jnp.log(2 + jnp.sin(h * s.b))),
+    "masked_shared": lambda h, s: jnp.where(s.x > 0, r := 1 / (1 + h * h), s.b) * r,
+    "masked_twice": lambda h, s: (
+        jnp.where(s.x > 0, r := jnp.sqrt(h * h + s.b**2 + 1), h) - jnp.where(s.x < 0.5, r, 0)
+    ),
+    "masked_custom": lambda h, s: jnp.where(s.x > 0, jnp.log(2 + rules.straight_through(h)), 0),
+    "masked_mixing": lambda h, s: jnp.where(s.x > 0, rules.mirrored_jvp(jnp.sqrt(1 + h * h)), h),
+    "masked_leaky": lambda h, s: jnp.where(s.x > 0, rules.leaky_vjp(jnp.sqrt(1 + h * h)), h),
+    "masked_sum": lambda h, s: jnp.where(s.x > 0, jnp.sqrt(1 + h * h).mean(0), h),
+}
+CUSTOM = {
+    "straight_through": lambda h, s: rules.straight_through(h),
+    "mirrored_jvp": lambda h, s: rules.mirrored_jvp(h),
+    "leaky_vjp": lambda h, s: rules.leaky_vjp(h),
+    "decayed": lambda h, s: rules.decayed(h),
+    "only_decayed": lambda h, s: h + 0 * rules.decayed(h),
+    "reversed_gradient": lambda h, s: rules.reversed_gradient(h),
+    "other_forward": lambda h, s: rules.other_forward(h),
+}
+RANDOM = {
+    "dropout": lambda h, s: h * jax.random.bernoulli(_key(s), 0.7, h.shape),
+    "noise": lambda h, s: h * jax.random.uniform(_key(s), h.shape[1:]).astype(h.dtype),
+}
+EFFECTS = {
+    "effect": lambda h, s: _recorded(h, h, s),
+    "effect_in_jvp": lambda h, s: rules.with_jvp(rules.shrunk, lambda h, t: _recorded(t, h, s))(h),
+    "effect_in_vjp": lambda h, s: rules.with_vjp(rules.shrunk, lambda h, g: _recorded(g, g, s))(h),
+}
+COLLECTIVES = {
+    "psum": lambda h, s: h * jnp.cos(lax.psum(h, s.axis)),
+    "pmean": lambda h, s: h * lax.pmean(jnp.cos(h), s.axis),
+    "pmax": lambda h, s: h * jnp.cos(lax.pmax(lax.stop_gradient(h), s.axis)),
+    "pmin": lambda h, s: h - lax.pmin(lax.stop_gradient(h), s.axis) / 2,
+    "ppermute": lambda h, s: _shifted(h, s.axis),
+    "pshuffle": lambda h, s: lax.pshuffle(h, s.axis, range(lax.axis_size(s.axis))[::-1]),
+    "all_gather": lambda h, s: h * jnp.cos(lax.all_gather(h, s.axis)).mean(0),
+    "all_to_all": lambda h, s: lax.all_to_all(h, s.axis, 1, 1, tiled=True),
+    "psum_scatter": _scattered,
+    "ppermute_in_jvp": lambda h, s: rules.with_jvp(rules.shrunk, lambda h, t: _shifted(t, s.axis))(
+        h
+    ),
+    "pmean_in_vjp": lambda h, s: rules.with_vjp(
+        rules.shrunk, lambda h, g: g + lax.pmean(g, s.axis)
+    )(h),
+}
+PER_DEVICE = {
+    "axis_index": lambda h, s: h * (1 - 0.25 * lax.axis_index(s.axis)).astype(h.dtype),
+    "pcast": lambda h, s: jnp.tanh(h @ varying_like(s.w, h)),
+}
+# These meet special values, and give finite results.
+GUARDED = {
+    "finite_or_half": _finite_or_half,
+    "nanmean": lambda h, s: h * jnp.nanmean(jnp.cos(lax.stop_gradient(h) * 0 / s.odd) + s.x),
+    "zeroed": lambda h, s: h + 0 * jnp.tanh(h @ s.w),
+    "faint": lambda h, s: h + 1e-12 * jnp.sin(h * s.b),
+}
+SPECIAL = {
+    "times_special": lambda h, s: h * s.odd,
+    "zero_times_special": lambda h, s: h + 0 * s.odd,
+    "over_zero": lambda h, s: h / s.odd,
+    "root_of_zero": lambda h, s: h + jnp.sqrt(h * 0),
+}
+OPERATIONS = (
+    ROWWISE | INDEXING | MIXING | CONVOLUTIONS | MASKED | CUSTOM | RANDOM | EFFECTS | COLLECTIVES
+) | (PER_DEVICE | GUARDED | SPECIAL)
