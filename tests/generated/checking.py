@@ -12,8 +12,8 @@ import numpy as np
 from interpreter import interpreted
 
 import jaxfuse
-from generated.operations import CONVOLUTIONS, SPECIAL
-from generated.transformations import Fuse, Scan, Shard
+from generated.operations import COLLECTIVES, CONVOLUTIONS, EFFECTS, SPECIAL
+from generated.transformations import Fuse, Scan, Shard, Vmap
 from generated.wrappers import BLOCKS, BRANCHING, GATES, LOOPS
 from jaxfuse.tolerance import first_difference, jitter
 
@@ -80,8 +80,11 @@ class _Comparison:
         block_variant = "where" if program.may_diverge else "cond"
         self.variant = block_variant if program.has(BLOCKS) else "plain"
 
-    def _record(self, tag, value):
-        jax.debug.callback(lambda _: self.effects.append(tag), value, ordered=not self.program.mesh)
+    def _record(self, tag, value, live=True):
+        def record(_, live):
+            self.effects.extend([tag] if live else [])
+
+        jax.debug.callback(record, value, live, ordered=not self.program.mesh)
 
     def subject(self):
         program, step = self.program, self._step("plain")
@@ -121,8 +124,9 @@ class _Comparison:
         actual, effects = subject(inputs)
         if difference := self._difference(actual, expected, inputs):
             raise AssertionError(f"with the flags {inputs.flags}, {difference}")
-        # The `where` that stands in for a block has the effects of a skipped one too.
-        assert effects == expected_effects or self.variant == "where", (
+        # A `where` can't hide the effects of a skipped block's rules, nor show those of its rows.
+        uncounted = self.program.each(Vmap) or self.program.has(EFFECTS.keys() - {"effect"})
+        assert effects == expected_effects or (self.variant == "where" and uncounted), (
             f"with the flags {inputs.flags}, the effects are {effects}, not {expected_effects}"
         )
 
@@ -153,6 +157,8 @@ class _Comparison:
         # With a batched predicate a `cond` batches the key, which changes what these two draw.
         if self.variant == "cond" and self.program.key.endswith("rbg"):
             yield "where"
+        if self.variant != "plain" and self.program.has(COLLECTIVES):
+            yield "open"
 
 
 def _vanished(actual, expected, spared):
@@ -198,7 +204,8 @@ def _types(runnable):
 def _is_documented_refusal(program, error):
     """A block may refuse to communicate under a predicate that isn't proved to be uniform."""
     unproved = program.may_diverge or not all(shard.check_vma for shard in program.each(Shard))
-    clear = re.search(r"pred (differs|may differ) between", str(error))
+    unproved = unproved or any(vmap.axis_name for vmap in program.each(Vmap))
+    clear = re.search("pred differs between the devices|nothing proves that pred", str(error))
     return program.has(BLOCKS) and unproved and isinstance(error, ValueError) and clear
 
 

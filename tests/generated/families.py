@@ -10,7 +10,7 @@ import jax
 import jaxfuse
 from generated import donation, updates, wrappers
 from generated import operations as ops
-from generated.limits import is_out_of_bounds
+from generated.limits import is_beyond_jax
 from generated.meshes import Mesh
 from generated.program import LOSSES, Program
 from generated.scope import FROM_DATA, PICKS
@@ -371,6 +371,6 @@ def case_at(seed, number, families=()):
     draw = Draw(f"{seed} {number}")
     chosen = [FAMILIES[name] for name in families or FAMILIES]
     [family] = draw.choices(chosen, [_SHARES[each] for each in chosen])
-    while isinstance(case := family(draw), Program) and is_out_of_bounds(case):
+    while isinstance(case := family(draw), Program) and is_beyond_jax(case):
         pass
     return family.__name__, case

@@ -1,6 +1,6 @@
-"""The programs that plain JAX rejects, or that the docs rule out. They are drawn again."""
+"""The programs that plain JAX is known to reject. They are drawn again."""
 
-from generated.operations import COLLECTIVES, RANDOM
+from generated.operations import RANDOM
 from generated.transformations import Grad, Scan, Shard, Vmap
 from generated.updates import Accumulate, Train
 from generated.wrappers import BLOCKS, BRANCHING, LOOPS, flattened
@@ -8,7 +8,7 @@ from generated.wrappers import BLOCKS, BRANCHING, LOOPS, flattened
 _DERIVATIVES = Grad, Train, Accumulate
 
 
-def is_out_of_bounds(program):
+def is_beyond_jax(program):
     return any(rule(program) for rule in _RULES)
 
 
@@ -37,18 +37,4 @@ def _has_residuals_of_nested_shards(program):
     return nested and _derivatives_outside(program, lambda each: isinstance(each, Shard))
 
 
-def _hides_divergence_from_a_block(program):
-    """Where nothing is checked, a block that communicates needs devices that agree."""
-    shards = program.each(Shard)
-    if not (program.has(BLOCKS) and program.may_diverge) or all(s.check_vma for s in shards):
-        return False
-    partly_manual = sum(len(s.axes + s.idle) for s in shards) < len(program.mesh.sizes)
-    return partly_manual or program.has(COLLECTIVES)
-
-
-_RULES = (
-    _reuses_its_key,
-    _backward_rule_outlives_its_axis,
-    _has_residuals_of_nested_shards,
-    _hides_divergence_from_a_block,
-)
+_RULES = _reuses_its_key, _backward_rule_outlives_its_axis, _has_residuals_of_nested_shards

@@ -41,6 +41,11 @@ def _recorded(value, h, s):
     return value
 
 
+def _effect(h, s):
+    s.record(s.pick, lax.stop_gradient(h).max(), s.live)
+    return h
+
+
 def _shifted(h, axis):
     size = lax.axis_size(axis)
     return lax.ppermute(h, axis, [(i, (i + 1) % size) for i in range(size)])
@@ -129,7 +134,7 @@ RANDOM = {
     "noise": lambda h, s: h * jax.random.uniform(_key(s), h.shape[1:]).astype(h.dtype),
 }
 EFFECTS = {
-    "effect": lambda h, s: _recorded(h, h, s),
+    "effect": _effect,
     "effect_in_jvp": lambda h, s: rules.with_jvp(rules.shrunk, lambda h, t: _recorded(t, h, s))(h),
     "effect_in_vjp": lambda h, s: rules.with_vjp(rules.shrunk, lambda h, g: _recorded(g, g, s))(h),
 }

@@ -38,6 +38,8 @@ class Scope:
     axes: tuple = ()
     variant: str = "plain"
     record: Any = None
+    # Whether an effect counts, where a `where` stands in for a block.
+    live: Any = True
     pick: int = 0
 
     def but(self, **changes):

@@ -3,6 +3,7 @@
 `Scope.variant` says how they are written:
 - "plain": as a user would, with `conditional_block` for a block.
 - "cond" and "where": a block is a `lax.cond`, or a `where` that stops the unpicked side's gradient.
+- "open": a block is a bare `where`, so what a skipped one sends to others has a gradient.
 - "spared": no NaN or Inf leaves the work that a gate discards. Only those may vanish.
 """
 
@@ -119,7 +120,8 @@ def _block(f, h, s, residuals, otherwise=None, packed=False):
     elif s.variant == "cond":
         result = lax.cond(flag, body, skipped or (lambda _: jnp.zeros_like(h)), send(h))
     else:
-        own, scope = _through(lambda v: jnp.where(flag, v, lax.stop_gradient(v)), h, s)
+        guard = lambda v: v if s.variant == "open" else jnp.where(flag, v, lax.stop_gradient(v))
+        own, scope = _through(guard, h, s.but(live=flag & s.live))
         other = skipped(send(jnp.where(flag, lax.stop_gradient(h), h))) if otherwise else 0
         result = jnp.where(flag, f(receive(send(own)), scope), other)
     return result if otherwise else h + result
