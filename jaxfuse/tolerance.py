@@ -94,16 +94,16 @@ def _leaf_difference(
     if (wrong := _special_mismatches(got, wanted, may_vanish)).any():
         return f"has {got[wrong][0]:.3g} in place of {wanted[wrong][0]:.3g}"
 
-    def distance(other: Any) -> np.ndarray:
+    def distance(other: Any, if_infinite: Any) -> np.ndarray:
         apart = np.abs(_widened(_on_host(other))[finite] - wanted[finite])
-        return np.where(np.isfinite(apart), apart, 0)
+        return np.where(np.isfinite(apart), apart, if_infinite)
 
     error, size = np.abs(got[finite] - wanted[finite]), np.abs(wanted[finite])
-    noise = np.zeros_like(size) if jittered is None else distance(jittered)
+    noise = np.zeros_like(size) if jittered is None else distance(jittered, 0)
     if error.max(initial=0) > _bound(dtype, size, noise):
         return f"is off by {error.max():.3g}, at a scale of {size.max():.3g}"
     if before is not None:
-        change = distance(before)
+        change = distance(before, size)  # A best loss so far starts at Inf.
         rounding = _STATE_ROUNDINGS * float(jnp.finfo(dtype).eps) * size
         if (error - rounding).max(initial=0) > _bound(dtype, change, noise - rounding):
             return f"is off by {error.max():.3g}, in a change of {change.max():.3g}"

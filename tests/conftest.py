@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 # Set JAX_PLATFORMS=cuda,cpu to run the tests that need a GPU.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -8,10 +9,20 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 import jax
 import numpy as np
 import pytest
+from outcomes import Recorder
 
 import jaxfuse
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--outcomes", type=Path, help="a folder in which to record which tests ran")
+
+
+def pytest_configure(config):
+    if folder := config.getoption("outcomes"):
+        config.pluginmanager.register(Recorder(folder))
 
 
 def pytest_itemcollected(item):

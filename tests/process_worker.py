@@ -62,7 +62,9 @@ def main(port, process):
         lowered = fused.lower(state, batches)
         runs.append(
             {
-                "difference": first_difference(train(fused, state, batches), expected),
+                "difference": first_difference(
+                    train(fused, state, batches), expected, before=state
+                ),
                 "in_loops": read_figures(lowered.compile()).collectives_in_loops,
                 "text": hashlib.sha256(lowered.as_text().encode()).hexdigest(),
             }

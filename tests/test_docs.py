@@ -1,9 +1,13 @@
+import doctest
+import importlib
 import re
 import runpy
 from pathlib import Path
 
 import pytest
 from helpers import import_nnx
+
+from jaxfuse.fuse import Fused
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").rglob("*.md")])
@@ -13,9 +17,43 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
+# For each page, what must have rewritten its examples.
+APPLIED = {
+    "README.md": {"donate", "TileRows"},
+    "chain-updates.md": {"donate", "ChainUpdates"},
+    "coalesce-collectives.md": {"CoalesceCollectives"},
+    "conditional-block.md": set(),  # It runs under `jax.jit`, and asserts on its gradients.
+    "donation.md": {"donate"},
+    "flax.md": {"donate"},
+    "fuse-elementwise.md": {"donate", "FuseElementwise"},
+    "getting-started.md": {"donate", "TileRows"},
+    "memory-limit.md": {"memory_limit"},
+    "release-buffers.md": {"ReleaseBuffers"},
+    "report.md": {"TileRows"},
+    "safe-where.md": {"SafeWhere"},
+    "select-to-cond.md": {"SelectToCond"},
+    "tile-rows.md": {"TileRows"},
+    "writing-a-pass.md": {"SquareByProduct"},
+}
+
+
+@pytest.fixture
+def applied(monkeypatch):
+    """The names of all that reports a rewrite during the test."""
+    names, rewrite = set(), Fused._rewrite
+
+    def recording(*args):
+        prepared = rewrite(*args)
+        names.update(prepared.rewritten.passes_that("applied"))
+        return prepared
+
+    monkeypatch.setattr(Fused, "_rewrite", recording)
+    return names
+
+
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, h100s):
-    """They hold their own assertions. A failing pass warns, which is an error here."""
+def test_examples_run_and_are_rewritten(page, h100s, applied):
+    """They hold assertions of their own too. A failing pass warns, which is an error here."""
     scope = {"__name__": "__main__"}
     for example in examples(page):
         if "offline_devices" in example:
@@ -23,7 +61,19 @@ def test_examples_run(page, h100s):
         if "nnx" in example:
             import_nnx()
         exec(compile(example, str(page), "exec"), scope)
-    assert "jaxfuse" in "".join(examples(page))
+    assert applied >= APPLIED[page.name]
+
+
+def modules_with_examples():
+    paths = sorted((ROOT / "jaxfuse").rglob("*.py"))
+    found = (p.relative_to(ROOT) for p in paths if ">>> " in p.read_text(encoding="utf-8"))
+    return [".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in found]
+
+
+@pytest.mark.parametrize("name", modules_with_examples())
+def test_docstring_examples_run(name):
+    results = doctest.testmod(importlib.import_module(name), verbose=False)
+    assert results.attempted and not results.failed
 
 
 def test_links_lead_to_files():

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from helpers import assert_same, messages, normal
+from helpers import assert_same, messages, normal, updated_state
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -17,7 +17,11 @@ def fresh(*shape, seed=0):
 def deleted_by(fun, *args, donate=True, **options):
     """Checks the result against `jit`, and returns which of the arguments' leaves were deleted."""
     expected = jax.jit(fun)(*jax.tree.map(jnp.copy, args))
-    assert_same(jaxfuse.fuse(fun, donate=donate, strict=True, **options)(*args), expected)
+    fused, before = (
+        jaxfuse.fuse(fun, donate=donate, strict=True, **options),
+        updated_state(jax.jit(fun), *args),
+    )
+    assert_same(fused(*args), expected, before=before)
     return jax.tree.map(lambda leaf: leaf.is_deleted(), args)
 
 

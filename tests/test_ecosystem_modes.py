@@ -54,7 +54,9 @@ def test_x64():
         args = layers(jnp.float64), normal(32, 4, dtype=jnp.float64)
         fused = forced(compiler_options=QUICKLY)
         assert_rewritten(fused, *args)
-        assert_same(fused(*args), jax.jit(step, compiler_options=QUICKLY)(*args))
+        assert_same(
+            fused(*args), jax.jit(step, compiler_options=QUICKLY)(*args), before=(args[0], None)
+        )
 
 
 def test_disable_jit_runs_the_python_and_donates_nothing():
@@ -78,7 +80,7 @@ def test_a_sound_step_passes_debug_nans_and_the_transfer_guard(expected):
     fused, stack = forced(compiler_options=QUICKLY), layers()
     with jax.debug_nans(True), jax.transfer_guard("disallow"):
         results = [fused(stack, X) for _ in range(2)]
-    assert_same(results, [expected] * 2)
+    assert_same(results, [expected] * 2, before=[(layers(), None)] * 2)
 
 
 def test_copying_a_shared_buffer_passes_the_transfer_guard():
@@ -93,7 +95,7 @@ def test_checkify_outside_finds_what_it_finds_under_jit(expected):
     checked = jax.jit(checkify.checkify(forced(), errors), compiler_options=QUICKLY)
     error, result = checked(layers(), X)
     assert error.get() is None
-    assert_same(result, expected)
+    assert_same(result, expected, before=(layers(), None))
     assert "nan generated" in checked(layers(), X.at[20].set(jnp.inf))[0].get()
 
 
@@ -104,7 +106,7 @@ def test_checkify_inside_keeps_its_checks(expected):
 
     fused = forced(checkify.checkify(guarded), compiler_options=QUICKLY)
     assert_rewritten(fused, layers(), X)
-    assert_same(fused(layers(), X)[1], expected)
+    assert_same(fused(layers(), X)[1], expected, before=(layers(), None))
     assert "too large" in fused(layers(), X + 9)[0].get()
 
 
@@ -112,7 +114,11 @@ def test_checkify_inside_keeps_its_checks(expected):
 def test_export(shape, expected):
     batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), X.dtype)
     exported = jax.export.export(forced())(layers(), batch)
-    assert_same(jax.jit(exported.call, compiler_options=QUICKLY)(layers(), X), expected)
+    assert_same(
+        jax.jit(exported.call, compiler_options=QUICKLY)(layers(), X),
+        expected,
+        before=(layers(), None),
+    )
 
 
 def test_the_persistent_cache_serves_a_step_that_is_fused_again(tmp_path, caplog, expected):
@@ -134,7 +140,7 @@ def test_the_persistent_cache_serves_a_step_that_is_fused_again(tmp_path, caplog
     finally:
         configure(before)
     assert caplog.text.count("cache hit for 'jit_step'") == 1
-    assert_same(results, [expected] * 2)
+    assert_same(results, [expected] * 2, before=[(layers(), None)] * 2)
 
 
 def test_explicit_sharding(expected):
@@ -146,14 +152,14 @@ def test_explicit_sharding(expected):
         fused = forced(compiler_options=QUICKLY)
         assert_rewritten(fused, *args)
         result = fused(*args)
-    assert_same(result, expected)
+    assert_same(result, expected, before=(layers(), None))
     assert result[0].sharding.is_fully_replicated
 
 
 def test_under_filter_jit(expected):
     fused = forced()
     outer = eqx.filter_jit(lambda model, x: fused(model["stack"], x))
-    assert_same(outer({"stack": layers(), "name": "static"}, X), expected)
+    assert_same(outer({"stack": layers(), "name": "static"}, X), expected, before=(layers(), None))
 
 
 def test_threads_race_for_the_first_call(expected):

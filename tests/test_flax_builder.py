@@ -63,8 +63,8 @@ def test_equals_the_whole_batch_on_one_device(kind, accumulate, shard_optimizer,
     state, expected, batch = fresh(tx), fresh(tx), padded()
     for _ in range(2):
         state, metrics = step(state, batch)
-        expected, expected_metrics = whole_batch(expected, batch)
-        assert_same((state, metrics), (expected, expected_metrics))
+        before, (expected, expected_metrics) = expected, whole_batch(expected, batch)
+        assert_same((state, metrics), (expected, expected_metrics), before=(before, None))
 
 
 def test_equal_weights_by_default_and_one_reduction(mesh):
@@ -72,13 +72,13 @@ def test_equal_weights_by_default_and_one_reduction(mesh):
     batch, tx = padded() | {"mask": np.ones((32, 6), bool)}, PLAIN
     ((loop, _),) = equations(step, fresh(tx), batch, name="scan")
     assert "psum" not in str(loop)
-    assert_same(step(fresh(tx), batch), whole_batch(fresh(tx), batch))
+    assert_same(step(fresh(tx), batch), whole_batch(fresh(tx), batch), before=(fresh(tx), None))
 
 
 def test_a_batch_of_padding_changes_nothing():
     step = make_train_step(loss, accumulate=2, weight_fn=tokens, has_aux=True, strict=True)
     state, metrics = step(fresh(PLAIN), padded() | {"mask": np.zeros((32, 6), bool)})
-    assert_same(state.params, fresh().params)
+    assert_same(state.params, fresh().params, before=fresh().params)
     assert metrics["loss"] == 0
 
 
@@ -116,7 +116,8 @@ def test_accumulates_over_a_batch_with_an_explicit_sharding():
     batch = jax.device_put(padded(), NamedSharding(grid(AxisType.Explicit), jax.P("b")))
     with jax.set_mesh(grid(AxisType.Explicit)):
         actual = step(fresh(), batch)
-    assert_same(jax.device_get(actual), jax.device_get(whole_batch(fresh(), padded())))
+    expected = whole_batch(fresh(), padded())
+    assert_same(*jax.device_get((actual, expected)), before=(fresh(), None))
 
 
 def test_partitioned_parameters_keep_their_boxes(mesh):
@@ -125,8 +126,9 @@ def test_partitioned_parameters_keep_their_boxes(mesh):
     squares = lambda params, x: (dense.apply(params, x) ** 2).mean()
     state = TrainState.create(apply_fn=None, params=dense.init(jax.random.key(0), x), tx=PLAIN)
     expected = state.apply_gradients(grads=jax.grad(squares)(state.params, x))
+    before = jax.tree.map(np.array, state.params)
     actual, _ = make_train_step(squares, mesh=mesh, strict=True)(state, x)
-    assert_same(actual.params, expected.params)
+    assert_same(actual.params, expected.params, before=before)
 
 
 @pytest.mark.parametrize("container", [dict, freeze])
@@ -158,7 +160,9 @@ def test_takes_shapes_and_runs_under_jit(mesh):
     assert step.eval_shape(*shapes)[1]["loss"].shape == ()
     assert "donated" in str(step.explain(*shapes))
     state, _ = jax.jit(step)(create(), x)
-    assert_same(state.params["b"], np.asarray(normal(16)) - 0.01 * np.asarray(x).mean(0))
+    assert_same(
+        state.params["b"], np.asarray(normal(16)) - 0.01 * np.asarray(x).mean(0), before=normal(16)
+    )
 
 
 @pytest.mark.parametrize(

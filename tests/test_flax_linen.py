@@ -84,7 +84,7 @@ def test_batch_stats_dropout_and_dynamic_scale():
     with compiles_nothing():
         result = fused(state, x)
     start = create().replace(scale=DynamicScale(scale=jnp.float32(65536)))
-    assert_same(result, jitted(jitted(start, x)[0], x))
+    assert_same(result, jitted(jitted(start, x)[0], x), before=(start, None))
 
 
 @pytest.mark.parametrize("donate", [{}, {"donate": False}])
@@ -113,8 +113,9 @@ def test_fresh_state_compiles_once(mesh, where):
     with jax.set_mesh(mesh) if where == "context" else contextlib.nullcontext():
         state, _ = step(first, x)
         with compiles_nothing():
-            assert_same(step(state, x), expected)
+            result = step(state, x)
             step(second, x)
+    assert_same(result, expected, before=(fresh(), None))
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])

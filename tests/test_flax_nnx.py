@@ -58,7 +58,7 @@ def test_trains_as_nnx_jit_does():
         assert model.first is model.tied and model.first.kernel is kernel
         return losses, arrays(objects)
 
-    assert_same(run(fused(train)), run(nnx.jit(train)))
+    assert_same(run(fused(train)), run(nnx.jit(train)), before=(None, arrays(training())))
 
 
 def test_under_cached_partial():
@@ -67,7 +67,7 @@ def test_under_cached_partial():
         cached = nnx.cached_partial(step, *objects)
         return [cached(X) for _ in range(3)], arrays(objects)
 
-    assert_same(run(fused(train)), run(nnx.jit(train)))
+    assert_same(run(fused(train)), run(nnx.jit(train)), before=(None, arrays(training())))
 
 
 class Scale(nnx.Module):

@@ -54,6 +54,12 @@ def test_an_update_is_held_to_the_scale_of_its_change():
         assert "in a change of" in difference
 
 
+def test_state_that_starts_at_inf_is_held_to_its_new_scale():
+    before, best = np.float32(np.inf), np.float32(0.25)
+    assert first_difference(best * np.float32(1.00001), best, before=before) is None
+    assert first_difference(best * np.float32(1.001), best, before=before)
+
+
 def test_the_state_is_found_among_the_results():
     step = jax.jit(lambda x, state: (x.sum(), {"w": state["w"] - x.mean(0)}))
     loss, state = updated_state(step, normal(2, 4), {"w": normal(4)})
