@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jax._src import config, core, effects, pjit, source_info_util, stages, tree_util
+from jax._src import checkify, config, core, effects, pjit, source_info_util, stages, tree_util
 from jax._src import shard_map as shard_map_lib
-from jax._src.interpreters import ad, mlir, pxla
+from jax._src.interpreters import ad, batching, mlir, pxla
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import conditionals
 from jax._src.lib import _jax
@@ -21,7 +21,7 @@ from jax._src.lib.mlir import ir
 from jax._src.sharding_impls import UnspecifiedValue
 from jax._src.state.types import ReadEffect
 from jax._src.util import weakref_lru_cache
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 from jax.sharding import Sharding
 
 JAX_VERSION: tuple[int, ...] = jax.__version_info__
@@ -31,6 +31,10 @@ ShapedArray = core.ShapedArray
 DropVar = core.DropVar
 eval_jaxpr = core.eval_jaxpr
 jvp_jaxpr = ad.jvp_jaxpr
+# `batch_jaxpr` itself, and so `lax.cond`, loses the axes of an `spmd_axis_name`.
+batch_jaxpr = batching.batch_jaxpr2
+move_rows = batching.matchaxis
+without_hijax = pe.lower_jaxpr2
 is_symbolic_dim = core.is_symbolic_dim
 cache_by_jaxpr = weakref_lru_cache
 
@@ -110,7 +114,86 @@ def varying_axes(aval: Any) -> frozenset[Any]:
     return frozenset(aval.mat.varying)
 
 
+def checks_varying_axes() -> bool:
+    """Whether the innermost `shard_map` around the caller has `check_vma=True`."""
+    return config._check_vma.value
+
+
+def bound_axes() -> frozenset[Any]:
+    """The axes that a collective can name here: those of `shard_map`s and of named `vmap`s."""
+    names = frozenset(core.get_axis_env().axis_sizes) - {core.no_axis_name}
+    return names.union(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def has_tangent(aval: Any) -> bool:
+    """Floats have one, and so have integers of a quantized type."""
+    return isinstance(aval, ShapedArray) and aval.to_tangent_aval().dtype != jax.dtypes.float0
+
+
+def zero_cotangent(value: Any) -> Any:
+    return ad.zeros_like_aval(jax.typeof(value).to_ct_aval())
+
+
+def generator_of(key_aval: Any) -> str:
+    return key_aval.dtype._impl.name
+
+
+def row_type(aval: Any, axis: Any) -> Any:
+    """The type of one row of a value whose first dimension the `vmap` of this `axis` maps."""
+    row = core.mapped_aval(axis.size, 0, aval)
+    varying = row.mat.varying - {*(axis.spmd_name or ())}
+    return row.update(manual_axis_type=row.mat.update(varying=varying))
+
+
+# Primitives
+
+
+def batching_rule(primitive: Primitive) -> Callable[..., Any]:
+    return batching.fancy_primitive_batchers[primitive]
+
+
+def variant_of(base: Primitive, *own_params: str, batch: Callable[..., Any]) -> Primitive:
+    """A primitive with the name and meaning of `base`. The caller adds its derivatives."""
+
+    def inherited(rule: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **params: rule(
+            *args, **{name: value for name, value in params.items() if name not in own_params}
+        )
+
+    variant: Any = Primitive(base.name)
+    variant.multiple_results = base.multiple_results
+    variant.def_impl(inherited(base.bind))
+    variant.def_effectful_abstract_eval(inherited(base.abstract_eval))
+    variant.is_high, variant.to_lojax = inherited(base.is_high), inherited(base.to_lojax)
+    mlir.register_lowering(variant, mlir.lower_fun(inherited(base.bind), base.multiple_results))
+    batching.fancy_primitive_batchers[variant] = batch
+    partitioning = getattr(core, "decompose_partition_rules", {})
+    tables: list[Any] = [core.custom_typechecks, pe.dce_rules, checkify.error_checks, partitioning]
+    for table in tables:
+        if base in table:
+            table[variant] = inherited(table[base])
+    return variant
+
+
 # Equations
+
+
+def held_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
+    """Every jaxpr among the parameters, also those that are no ordinary programs."""
+    return list(core.jaxprs_in_params(eqn.params))
+
+
+def rules_of(eqn: JaxprEqn) -> Any:
+    """The object that holds the rules of a custom derivative, or of a hijax primitive."""
+    params = eqn.params
+    return params.get("_prim") or (params.get("jvp_jaxpr_fun") or params["fwd_jaxpr_thunk"]).f
+
+
+def function_called(eqn: JaxprEqn) -> Any:
+    """What tells the function of a custom derivative, or a hijax primitive, from others."""
+    holder = eqn.params.get("_prim")
+    body = getattr(holder, "traced", None) if holder else eqn.params["call_jaxpr"]
+    return body.jaxpr.debug_info.func_src_info if body else type(holder)
 
 
 def has_side_effects(eqn: JaxprEqn | ClosedJaxpr) -> bool:

@@ -11,6 +11,7 @@ from jaxfuse import compat
 from jaxfuse.context import Context, Finding, Pass
 from jaxfuse.errors import JaxfuseError, JaxfuseWarning
 from jaxfuse.graph import bodies, inline_calls
+from jaxfuse.graph.convolutions import with_fast_convolutions
 
 MAX_EQUATIONS = 1_000_000
 MAX_NESTING = 64
@@ -45,7 +46,11 @@ def run_passes(
     state = dataclasses.replace(start, jaxpr=flat)
     for each in passes:
         state = _run_pass(state, each, context, strict)
-    return dataclasses.replace(state, jaxpr=start.jaxpr) if state.jaxpr is flat else state
+    if state.jaxpr is flat:
+        return dataclasses.replace(state, jaxpr=start.jaxpr)
+    if context.platform == "cpu":
+        return dataclasses.replace(state, jaxpr=with_fast_convolutions(state.jaxpr))
+    return state
 
 
 def _run_pass(state: Rewritten, each: Pass, context: Context, strict: bool) -> Rewritten:

@@ -323,9 +323,14 @@ def test_a_collective_over_a_vmap_axis():
     )
 
 
-def test_there_is_no_forward_mode():
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(lambda x: conditional_block(True, jnp.sin, x), (X,), (X,))
+@both_modes
+@pytest.mark.parametrize("wrap", [identity, rows_with_own_preds])
+def test_forward_mode(residuals, wrap):
+    def derivatives(loss):
+        slope = lambda x, w, pred: jax.jvp(lambda x, w: wrap(loss)(x, w, pred), (x, w), (x, w))
+        return lambda *args: (slope(*args), jax.hessian(wrap(loss))(*args))
+
+    assert_agree(derivatives(gated(residuals)), derivatives(masked), X, W)
 
 
 def diverging(loss, mesh):

@@ -11,7 +11,8 @@ from jax import P, lax
 import jaxfuse
 from benchmarks import workloads
 from jaxfuse.conditional import conditional_block
-from jaxfuse.graph import Graph, Scope, inline_calls
+from jaxfuse.graph import Graph, inline_calls
+from jaxfuse.graph.uniformity import Uniformity
 from jaxfuse.passes.select_to_cond import SelectToCond
 from jaxfuse.passes.select_to_cond.planning import plan
 from jaxfuse.report.hlo import peak_bytes
@@ -324,8 +325,8 @@ def test_a_layer_that_is_rarely_dropped_is_not_recomputed(draw, moves):
 
 def test_a_cond_must_be_dearer_on_a_gpu():
     graph = Graph(inline_calls(jax.make_jaxpr(dropped)(X, W, True)))
-    assert plan(graph, Scope(), jaxfuse.Context("cpu"), forced=False).moves
-    assert not plan(graph, Scope(), jaxfuse.Context("gpu"), forced=False).moves
+    assert plan(graph, Uniformity(graph.jaxpr), jaxfuse.Context("cpu"), forced=False).moves
+    assert not plan(graph, Uniformity(graph.jaxpr), jaxfuse.Context("gpu"), forced=False).moves
 
 
 def test_a_cond_that_would_hold_every_leaf_at_once_is_declined():

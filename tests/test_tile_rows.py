@@ -12,7 +12,7 @@ import jaxfuse
 from benchmarks import workloads
 from jaxfuse import TileRows
 from jaxfuse.graph import size, total_flops, walk
-from jaxfuse.report.hlo import read_figures
+from jaxfuse.report.hlo import peak_bytes, read_figures
 
 VOCAB, WIDTH, LENGTH = 96, 4, 5
 
@@ -237,3 +237,23 @@ def test_by_default_it_leaves_small_steps():
 def test_bad_tiles(tiles):
     with pytest.raises((TypeError, ValueError), match="tiles must be a positive integer"):
         TileRows(tiles)
+
+
+def test_an_exact_gelu_ends_no_stretch():
+    step = jax.grad(lambda w, x: ((jax.nn.gelu(x @ w, approximate=False) @ w.T) ** 2).mean())
+    args = normal(16, 1024) / 32, normal(1024, 16)
+    fused = matches_jit(step, *args, passes=[jaxfuse.TileRows(8)])
+    whole, tiled = (peak_bytes(each.lower(*args).compile()) for each in (jax.jit(step), fused))
+    assert tiled <= whole / 3
+
+
+def test_beside_an_argument_that_is_yet_to_be_summed():
+    def step(w, x, pending):
+        loss = lambda w: jax.nn.logsumexp(x @ w, -1).mean()
+        return jax.grad(loss)(w) + jax.reshard(pending, P())
+
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,))):
+        x = jax.device_put(normal(64, 16), P("d"))
+        pending = jax.jit(lambda x: jnp.dot(x.T, x, out_sharding=P(unreduced={"d"})))(x)
+        args = normal(16, 16), x, pending
+        assert count(matches_jit(step, *args, passes=[jaxfuse.TileRows(2)]), *args, name="scan")

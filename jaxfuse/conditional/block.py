@@ -1,24 +1,15 @@
-"""The public function: checks its arguments, and traces both sides over one list of inputs."""
+"""The public function: checks its arguments, and chooses how the two sides can safely run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr
 
-from jaxfuse import compat
-from jaxfuse.conditional.divergence import (
-    check_no_collectives,
-    check_no_shared_refs,
-    localized,
-    vary_input,
-)
-from jaxfuse.conditional.effects import recomputing
-from jaxfuse.conditional.switch import Branch, switch, zeros
-from jaxfuse.conditional.vjp import Block, run_block, without_communication
-from jaxfuse.graph import holds, nbytes, primitives, variables
-from jaxfuse.graph.splicing import cast_like
+from jaxfuse.conditional.agreement import check_divergence, run_together, unproved_axes
+from jaxfuse.conditional.sides import run_sides, zeros_like
+from jaxfuse.graph import nbytes, variables
 
 
 def conditional_block(
@@ -61,7 +52,7 @@ def conditional_block(
 
     taken, shapes = jax.make_jaxpr(lambda: body(*operands), return_shape=True)()
     if otherwise is None:
-        skipped = jax.make_jaxpr(lambda: [zeros(aval) for aval in taken.out_avals])()
+        skipped = zeros_like(taken)
     else:
         skipped, other_shapes = jax.make_jaxpr(lambda: otherwise(*operands), return_shape=True)()
         _check_same_types(shapes, other_shapes)
@@ -69,46 +60,11 @@ def conditional_block(
     # XLA may copy what a branch hands on unchanged, unless that is branch 0.
     if _bytes_handed_on(taken) > _bytes_handed_on(skipped):
         pred, sides = ~pred, (taken, skipped)
-    outs = _run(pred, sides, save_residuals=residuals == "save")
+    for side in sides:
+        check_divergence(pred, side)
+    run = run_together if any(unproved_axes(pred, side) for side in sides) else run_sides
+    outs = run(pred, sides, recomputes=residuals == "recompute")
     return jax.tree.unflatten(jax.tree.structure(shapes), outs)
-
-
-def _run(pred: Any, sides: Sequence[ClosedJaxpr], save_residuals: bool) -> list[Any]:
-    # Both sides were traced without arguments, so operands and closed-over values are constants.
-    inputs = {id(const): const for side in sides for const in side.consts}
-    custom_vjp = all(_suits_custom_vjp(side, save_residuals) for side in sides)
-    out_avals = [_join(pair) for pair in zip(*(side.out_avals for side in sides), strict=True)]
-    divergent_axes = compat.varying_axes(jax.typeof(pred))
-    positions = {key: i for i, key in enumerate(inputs)}
-
-    def as_branch(side: ClosedJaxpr) -> Branch:
-        check_no_collectives(side, divergent_axes)
-        check_no_shared_refs(side, divergent_axes)
-        needed = [positions[id(const)] for const in side.consts]
-        jaxpr = compat.detached(side, side.eqns, side.jaxpr.constvars, side.jaxpr.outvars)
-        run = jaxpr_as_fun(jaxpr) if custom_vjp or save_residuals else recomputing(jaxpr)
-
-        def branch(*args: Any) -> list[Any]:
-            return list(map(cast_like, run(*(args[i] for i in needed)), out_avals))
-
-        local = localized(branch, list(inputs.values()), divergent_axes)
-        return lambda *args: without_communication(lambda: local(*args), divergent_axes)()
-
-    branches = tuple(map(as_branch, sides))
-    args = [vary_input(value, divergent_axes) for value in inputs.values()]
-    if custom_vjp:
-        # A ref that only a backward rule uses would be a residual, and a `cond` can't return one.
-        saves = save_residuals and all(isinstance(jax.typeof(x), compat.ShapedArray) for x in args)
-        return run_block(Block(branches, saves, divergent_axes), pred, args)
-    return switch(pred, branches, args)
-
-
-def _suits_custom_vjp(side: ClosedJaxpr, save_residuals: bool) -> bool:
-    """A custom VJP loses gradients that flow through refs, and the names of `vmap` axes."""
-    mesh_axes = jax.sharding.get_abstract_mesh().manual_axes
-    if compat.has_side_effects(side) or not compat.named_axes(side) <= {*mesh_axes}:
-        return False
-    return save_residuals or not any(holds(eqn, primitives.UNREPEATABLE) for eqn in side.eqns)
 
 
 def _bytes_handed_on(side: ClosedJaxpr) -> int:
@@ -150,12 +106,3 @@ def _check_same_types(taken: Any, skipped: Any) -> None:
             f"body and otherwise must return the same structure, but body returns "
             f"{trees[0]} and otherwise {trees[1]}"
         )
-
-
-def _join(avals: Sequence[Any]) -> Any:
-    """The type that the results of both sides can be cast to."""
-    first, second = avals
-    return first.update(
-        weak_type=first.weak_type and second.weak_type,
-        manual_axis_type=first.mat.update(varying=first.mat.varying | second.mat.varying),
-    )

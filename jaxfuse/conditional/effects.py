@@ -6,12 +6,12 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse import compat
-from jaxfuse.conditional.switch import Branch
-from jaxfuse.graph import Graph, as_function, holds, inline_calls, variables
-from jaxfuse.graph.primitives import CUSTOM_VJPS, UNREPEATABLE
+from jaxfuse.graph import Graph, as_function, holds, inline_calls, purity, variables
+from jaxfuse.graph.primitives import CUSTOM_VJPS
+from jaxfuse.graph.splicing import FlatFunction
 
 
-def recomputing(jaxpr: ClosedJaxpr) -> Branch:
+def recomputing(jaxpr: ClosedJaxpr) -> FlatFunction:
     """`jaxpr` as a function whose only residuals are its inputs and the results of its effects.
 
     `jax.checkpoint` alone would print twice, and refuses callbacks. So the effects run first, with
@@ -38,4 +38,4 @@ def recomputing(jaxpr: ClosedJaxpr) -> Branch:
 def _must_run_once(eqn: JaxprEqn) -> bool:
     atoms = (*eqn.invars, *eqn.outvars)
     only_arrays = all(isinstance(atom.aval, compat.ShapedArray) for atom in atoms)
-    return compat.has_side_effects(eqn) or not only_arrays or holds(eqn, UNREPEATABLE)
+    return not only_arrays or purity.impurity(eqn, rules=True) is not None

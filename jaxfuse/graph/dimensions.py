@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxfuse import compat
-from jaxfuse.graph import primitives
+from jaxfuse.graph import primitives, purity
 
 
 class Partial(enum.Enum):
@@ -43,7 +43,7 @@ class Flow:
 def primitive_flows(eqn: JaxprEqn) -> list[Flow]:
     """One flow for each dimension that the equation keeps unmixed, or only reduces."""
     rule = _RULES.get(eqn.primitive.name)
-    return list(rule(eqn)) if rule and not eqn.effects and can_cut(eqn) else []
+    return list(rule(eqn)) if rule and purity.is_pure_and_local(eqn) and can_cut(eqn) else []
 
 
 def can_cut(eqn: JaxprEqn) -> bool:
@@ -62,8 +62,8 @@ def _has_other_mesh(eqn: JaxprEqn) -> bool:
 
 def mesh_axes(sharding: Any, axis: int) -> tuple[Any, ...]:
     """The mesh axes of several devices that an array's axis is split over, as far as they're named."""
-    spec = getattr(sharding, "spec", ())
-    entry = spec[axis] if spec and axis < len(spec) else None
+    entries = sharding.spec.partitions if hasattr(sharding, "spec") else ()
+    entry = entries[axis] if axis < len(entries) else None
     names = entry if isinstance(entry, tuple) else (entry,)
     return tuple(name for name in names if name and sharding.mesh.shape.get(name, 1) > 1)
 

@@ -1,8 +1,14 @@
-"""What becomes of an equation when some of its operands are known, zeros above all."""
+"""What becomes of an equation when some of its operands are known, zeros above all.
+
+Floats don't obey `0 * x == 0`: programs test for NaN that way, and a custom derivative of `x` still
+runs. So a zero discards the other factor only if it is *assumed*, which is to say that a predicate
+made it. A zero that is there either way discards nothing, and `0 / x` is never known.
+"""
 
 import dataclasses
 import heapq
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +18,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxfuse import compat
 from jaxfuse.compat import Atom
-from jaxfuse.graph import primitives
+from jaxfuse.graph import primitives, purity
 from jaxfuse.graph.bodies import bodies
 from jaxfuse.graph.costs import is_array
 from jaxfuse.graph.dependencies import Graph
@@ -55,7 +61,7 @@ _BILINEAR = primitives.CONTRACTIONS | {"mul", "ragged_dot_general"}
 _LINEAR_IN = {
     **dict.fromkeys(
         (
-            *("conj", "cumsum", "div", "dynamic_slice", "fft", "gather", "imag", "psum"),
+            *("conj", "cumsum", "dynamic_slice", "fft", "gather", "imag", "psum"),
             *("psum_invariant", "real", "reduce_precision", "reduce_sum", "reduce_window_sum"),
             *("select_and_scatter_add", "tile", "unstack"),
         ),
@@ -76,45 +82,59 @@ def value_of(atom: Atom, *known: Constants) -> Any:
     return np.asarray(atom.val, atom.aval.dtype) if is_array(atom) and not atom.aval.shape else None
 
 
-def find_constants(jaxpr: ClosedJaxpr, given: Constants) -> dict[Var, Any]:
-    """The variables that hold one known value throughout, if those in `given` do."""
-    known = dict(given)
+def find_constants(
+    jaxpr: ClosedJaxpr, assumed: Constants, given: Constants | None = None
+) -> dict[Var, Any]:
+    """The variables that hold one known value throughout, if the `assumed` and `given` ones do."""
+    constants, known = dict(given or {}), dict(assumed)
     for eqn in jaxpr.eqns:
+        fold = _fold(eqn, constants, known)
         # Other devices may not hold the same zeros.
-        if not eqn.effects and isinstance(fold := _fold(eqn, known), Filled):
-            known.update(_results(eqn, fold))
-    return known
+        if isinstance(fold, Filled) and purity.is_pure_and_local(eqn):
+            regardless = not known or isinstance(_fold(eqn, constants, {}), Filled)
+            (constants if regardless else known).update(_results(eqn, fold))
+    return constants | known
 
 
 def assume(
-    graph: Graph, given: Constants, constants: Constants, may_fold: Callable[[int], bool]
+    graph: Graph,
+    given: Constants,
+    constants: Constants,
+    may_fold: Callable[[int], bool],
+    inert: Collection[Var] | None,
 ) -> tuple[dict[int, Fold], dict[Var, Any]]:
-    """The equations that fold if `given` holds, and the values that become known."""
-    known = dict(given)
+    """The equations that fold if `given` holds, and the values that become known.
+
+    The `inert` variables discard nothing even if they are zero. With `None`, no variable does.
+    """
+    assumed: dict[Var, Any] = {}
+    harmless: ChainMap[Var, Any] = ChainMap({}, constants)  # type: ignore[arg-type]
     folds: dict[int, Fold] = {}
-    queued = {index for var in given for index in graph.consumers(var)}
-    pending = sorted(queued)
+    queued: set[int] = set()
+    pending: list[int] = []
+
+    def learn(values: Constants) -> None:
+        for var, value in values.items():
+            (harmless if inert is None or var in inert else assumed)[var] = value
+            for reader in set(graph.consumers(var)) - queued:
+                queued.add(reader)
+                heapq.heappush(pending, reader)
+
+    learn(given)
     while pending:
-        index = heapq.heappop(pending)
-        eqn = graph.eqns[index]
-        if not may_fold(index) or (fold := _fold(eqn, known, constants)) is None:
-            continue
-        folds[index] = fold
-        if isinstance(fold, Filled):
-            known.update(_results(eqn, fold))
-            for reader in (r for var in eqn.outvars for r in graph.consumers(var)):
-                if reader not in queued:
-                    queued.add(reader)
-                    heapq.heappush(pending, reader)
-    return folds, known
+        eqn = graph.eqns[index := heapq.heappop(pending)]
+        if may_fold(index) and (fold := _fold(eqn, harmless, assumed)) is not None:
+            folds[index] = fold
+            learn(_results(eqn, fold) if isinstance(fold, Filled) else {})
+    return folds, {**harmless.maps[0], **assumed}
 
 
 def _results(eqn: JaxprEqn, fold: Filled) -> dict[Var, Any]:
     return {var: np.asarray(fold.value).astype(var.aval.dtype) for var in eqn.outvars}
 
 
-def _fold(eqn: JaxprEqn, *known: Constants) -> Fold | None:
-    values = [value_of(atom, *known) for atom in eqn.invars]
+def _fold(eqn: JaxprEqn, constants: Constants, assumed: Constants) -> Fold | None:
+    values = [value_of(atom, assumed, constants) for atom in eqn.invars]
     if all(value is None for value in values) or not all(map(is_array, eqn.outvars)):
         return None
     name = eqn.primitive.name
@@ -134,7 +154,10 @@ def _fold(eqn: JaxprEqn, *known: Constants) -> Fold | None:
         if compat.same_type(source.aval, eqn.outvars[0].aval):
             return Forwarded(source)
     zero = [value is not None and bool(value == 0) for value in values]
-    return Filled(0) if any(zero) and _gives_zeros(eqn, zero) else None
+    discards = [
+        z and isinstance(atom, Var) and atom in assumed for z, atom in zip(zero, eqn.invars)
+    ]
+    return Filled(0) if any(zero) and _gives_zeros(eqn, zero, discards) else None
 
 
 def _casts_exactly(value: Any, eqn: JaxprEqn) -> bool:
@@ -162,10 +185,10 @@ def _forwarded_operand(name: str, values: Sequence[Any]) -> int | None:
     return None
 
 
-def _gives_zeros(eqn: JaxprEqn, zero: list[bool]) -> bool:
+def _gives_zeros(eqn: JaxprEqn, zero: list[bool], discards: list[bool]) -> bool:
     name = eqn.primitive.name
     if name in _BILINEAR:
-        return any(zero[:2])
+        return any(discards[:2]) or all(zero[:2])
     if name == "gather" and eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         return zero[0] and eqn.params["fill_value"] == 0
     if name == "scatter" and eqn.params["update_jaxpr"] is not None:
@@ -173,18 +196,23 @@ def _gives_zeros(eqn: JaxprEqn, zero: list[bool]) -> bool:
     if name in _LINEAR_IN:
         return all(zero[_LINEAR_IN[name]])
     if name == "cond":
-        return all(all(_zero_outputs(branch, zero[1:])) for branch in bodies(eqn))
+        return all(all(_zero_outputs(branch, zero[1:], discards[1:])) for branch in bodies(eqn))
     if name == "scan":
         consts, carried = compat.scan_counts(eqn)
-        return all(zero[consts : consts + carried]) and all(_zero_outputs(bodies(eqn)[0], zero))
+        carry = slice(consts, consts + carried)
+        return all(zero[carry]) and all(_zero_outputs(bodies(eqn)[0], zero, discards))
     # A custom derivative needn't be zero where its function is.
     if name in primitives.CALLS - primitives.CUSTOM_DERIVATIVES:
-        return all(_zero_outputs(bodies(eqn)[0], zero))
+        return all(_zero_outputs(bodies(eqn)[0], zero, discards))
     return False
 
 
-def _zero_outputs(body: ClosedJaxpr, zero: list[bool]) -> list[bool]:
-    inputs = zip(body.jaxpr.invars, zero, strict=True)
-    known = find_constants(body, {var: np.zeros((), var.aval.dtype) for var, z in inputs if z})
+def _zero_outputs(body: ClosedJaxpr, zero: list[bool], discards: list[bool]) -> list[bool]:
+    def zeros(chosen: Iterable[bool]) -> Constants:
+        pairs = zip(body.jaxpr.invars, chosen, strict=True)
+        return {var: np.zeros((), var.aval.dtype) for var, is_chosen in pairs if is_chosen}
+
+    plain = (each and not discarding for each, discarding in zip(zero, discards))
+    known = find_constants(body, zeros(discards), zeros(plain))
     values = (value_of(atom, known) for atom in body.jaxpr.outvars)
     return [value is not None and bool(value == 0) for value in values]

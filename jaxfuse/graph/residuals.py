@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 from scipy import sparse
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
+from jaxfuse.graph import purity
 from jaxfuse.graph.bodies import bodies
 from jaxfuse.graph.costs import flops, nbytes, size
 from jaxfuse.graph.dependencies import Graph, variables
@@ -32,11 +33,13 @@ def can_repeat(eqn: JaxprEqn) -> bool:
     """Whether the equation is known to do nothing but give the same result again."""
     name = eqn.primitive.name
     # A custom VJP may clip, so an outer gradient must not reach it in two halves.
-    if name == "custom_jvp_call" and not eqn.effects:
-        return all(can_repeat(inner) for body in bodies(eqn) for inner in body.eqns)
+    if name == "custom_jvp_call":
+        repeats = all(can_repeat(inner) for body in bodies(eqn) for inner in body.eqns)
+        return repeats and purity.is_pure_and_local(eqn, rules=True)
     # The checker of keys would take a repeated draw for a key that is used twice.
-    draws_again = name in _RANDOM and not jax.config.jax_debug_key_reuse
-    return not eqn.effects and (has_rule(eqn) or draws_again)
+    if jax.config.jax_debug_key_reuse and any(map(purity.is_key, (*eqn.invars, *eqn.outvars))):
+        return False
+    return (has_rule(eqn) or name in _RANDOM) and purity.is_pure_and_local(eqn)
 
 
 def cheapest_cut(

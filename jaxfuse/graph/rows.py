@@ -9,8 +9,8 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
 from jaxfuse.compat import Atom
-from jaxfuse.graph import primitives
-from jaxfuse.graph.bodies import bodies, holds
+from jaxfuse.graph import primitives, purity
+from jaxfuse.graph.bodies import bodies
 from jaxfuse.graph.dependencies import Graph
 from jaxfuse.graph.dimensions import (
     Flow,
@@ -152,7 +152,7 @@ class Rows:
         flows = {}
         for index, eqn in enumerate(graph.eqns):
             # Every tile runs the whole body, even what doesn't depend on the rows.
-            if holds(eqn, primitives.UNREPEATABLE) or not can_cut(eqn):
+            if not purity.is_pure_and_local(eqn) or not can_cut(eqn):
                 return None
             held = read(eqn.invars)
             if all(part is None for part in held):

@@ -7,9 +7,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun, primitives
+from jax.interpreters.ad import zeros_like_aval
 
 from jaxfuse import compat
 from jaxfuse.compat import Atom
@@ -31,19 +33,38 @@ def as_function(
 def with_derivative_of(reference: FlatFunction, fun: FlatFunction) -> FlatFunction:
     """`fun`, which computes what `reference` does, with the derivatives of `reference`."""
 
-    def jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        # Zeros stay symbolic on both sides: a real zero times an infinite slope would be a NaN.
-        moved = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
+    def jvp(args: Sequence[Any], moved: Sequence[bool], tangents: Sequence[Any]) -> Any:
         traced = compat.trace(reference, [jax.typeof(arg) for arg in args])
         derivative, moves = compat.jvp_jaxpr(traced, moved, False)
-        values = iter(jaxpr_as_fun(derivative)(*args, *itertools.compress(tangents, moved)))
-        results = [next(values) for _ in moves]
-        zeros = (SymbolicZero(aval.to_tangent_aval()) for aval in traced.out_avals)
-        return results, [next(values) if each else zero for each, zero in zip(moves, zeros)]
+        return jaxpr_as_fun(derivative)(*args, *tangents), moves
+
+    return with_jvp(fun, jvp)
+
+
+def with_jvp(fun: FlatFunction, rule: Callable[..., Any]) -> FlatFunction:
+    """`fun` with a rule that keeps zeros symbolic: a real zero times an infinite slope is a NaN.
+
+    The rule takes the arguments, whether each has a tangent, and those tangents. It returns the
+    results followed by their tangents, and whether each result has one.
+    """
+
+    def jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        moved = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
+        values, moves = rule(args, moved, list(itertools.compress(tangents, moved)))
+        results, moving = values[: len(moves)], iter(values[len(moves) :])
+        none = (SymbolicZero(jax.typeof(result).to_tangent_aval()) for result in results)
+        return results, [next(moving) if each else zero for each, zero in zip(moves, none)]
 
     wrapped = jax.custom_jvp(lambda *args: list(fun(*args)))
     wrapped.defjvp(jvp, symbolic_zeros=True)
     return wrapped
+
+
+def zeros(aval: Any) -> Any:
+    """Zeros of any array type. Those of a key are a key, where a tangent's would be `float0`."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        return cast_like(jnp.zeros(aval.shape, aval.dtype), aval)
+    return zeros_like_aval(aval)
 
 
 def barrier(*values: Any) -> list[Any]:

@@ -21,6 +21,7 @@ from jaxfuse.graph.rows import shifted
 from jaxfuse.graph.source import is_library_function
 from jaxfuse.graph.splicing import cast_like
 from jaxfuse.graph.stretches import Stretch
+from jaxfuse.graph.switch import switch, switch_p
 
 COMBINE: dict[Partial, Callable[[Any, Any], Any]] = {
     Partial.SUM: lax.add,
@@ -119,6 +120,8 @@ class Tile:
             return self._scan(eqn, flow, operands)
         given = flow.operands[1:] if name == "cond" else flow.operands
         funs = [functools.partial(self._run_body, *each, given, flow.results) for each in inner]
+        if eqn.primitive is switch_p:
+            return switch(operands[0], funs, operands[1:], eqn.params["derivative"])
         if name == "cond":
             return compat.cond_like(eqn, funs, operands)
         if name == "remat2":

@@ -11,6 +11,7 @@ from jaxfuse import compat
 from jaxfuse.arguments import check_count
 from jaxfuse.context import Context
 from jaxfuse.graph import Edit, Graph, Scope, Timeline, descend, nbytes, walk
+from jaxfuse.graph.uniformity import Uniformity
 from jaxfuse.passes.coalesce_collectives.across_calls import accumulated_across_calls
 from jaxfuse.passes.coalesce_collectives.buckets import plan_buckets
 from jaxfuse.passes.coalesce_collectives.checkpoints import leave_checkpoints
@@ -19,7 +20,6 @@ from jaxfuse.passes.coalesce_collectives.loops import LOOPS, Loop
 from jaxfuse.passes.coalesce_collectives.packing import pack
 from jaxfuse.passes.coalesce_collectives.reductions import is_reduction, traffic
 from jaxfuse.passes.coalesce_collectives.sums import plan_sums
-from jaxfuse.passes.coalesce_collectives.uniformity import Uniformity
 
 # The share by which larger carries may raise the estimated peak memory, unforced.
 _PEAK_GROWTH = 0.02
@@ -57,7 +57,9 @@ class CoalesceCollectives:
                 "jaxfuse.flax.make_train_step(accumulate=...) accumulates within one call",
             )
         exposed = descend(jaxpr, leave_checkpoints)
-        hoisted = descend(exposed, lambda body, scope: self._leave_loops(body, scope, context))
+        # A loop that reduces already hangs if its trips differ, so no stricter proof is needed.
+        uniformity = Uniformity(exposed, trusting=True)
+        hoisted = descend(exposed, functools.partial(self._leave_loops, uniformity, context))
         rewritten = jaxpr if hoisted is exposed else hoisted
         if self.bucket_bytes is not None or self.wire_dtype is not None:
             rewritten = descend(rewritten, lambda body, _: self._pack(body, context))
@@ -67,13 +69,15 @@ class CoalesceCollectives:
             )
         return rewritten
 
-    def _leave_loops(self, jaxpr: ClosedJaxpr, scope: Scope, context: Context) -> ClosedJaxpr:
+    def _leave_loops(
+        self, uniformity: Uniformity, context: Context, jaxpr: ClosedJaxpr, scope: Scope
+    ) -> ClosedJaxpr:
         _report_enclosed(jaxpr, scope, context)
         loops = [index for index, eqn in enumerate(jaxpr.eqns) if _may_communicate_in_loop(eqn)]
         if not loops:
             return jaxpr
         graph = Graph(jaxpr)
-        edit, uniformity = Edit(graph), Uniformity(jaxpr, scope)
+        edit = Edit(graph)
         headroom = functools.cache(lambda: _headroom(graph))
         for index in loops:
             plan = plan_sums(Loop(graph.eqns[index]), uniformity)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxfuse import compat
-from jaxfuse.graph import Graph, size
+from jaxfuse.graph import Graph, purity, size
 from jaxfuse.passes.coalesce_collectives.reductions import NOT_PLAIN, is_reduction, kind_of
 
 # The first bucket is small, so that communication starts early.
@@ -69,8 +69,7 @@ def _rounds(graph: Graph) -> list[int]:
     after: list[int] = []
     for eqn, predecessors in zip(graph.eqns, graph.predecessors):
         before.append(max((after[index] for index in predecessors), default=0))
-        local = eqn.primitive.name in ("axis_index", "pvary") or not compat.named_axes(eqn)
-        after.append(before[-1] + (is_reduction(eqn) or not local))
+        after.append(before[-1] + bool(purity.collectives(eqn)))
     return before
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -10,16 +9,12 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxfuse import compat
 from jaxfuse.arguments import format_bytes
 from jaxfuse.graph import nbytes, walk
+from jaxfuse.graph.purity import axes_of
 
 SCATTER = "reduce_scatter"
 SUMS = frozenset({"psum", "psum_invariant", "unreduced_psum", SCATTER})
 _REDUCTIONS = SUMS | {"pmax", "pmin"}
 NOT_PLAIN = "it has XLA metadata, an unreduced type or a memory space of its own"
-
-
-def axes_of(eqn: JaxprEqn) -> tuple[Any, ...]:
-    axes = eqn.params["axis_name" if eqn.primitive.name == SCATTER else "axes"]
-    return tuple(axes) if isinstance(axes, tuple | list) else (axes,)
 
 
 def groups_of(eqn: JaxprEqn) -> tuple[tuple[int, ...], ...] | None:

@@ -1,7 +1,6 @@
 """Planning: which reductions in a loop's body are only added into its carry."""
 
 import dataclasses
-import functools
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -11,18 +10,16 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
 from jaxfuse.compat import Atom
-from jaxfuse.graph import Graph, holds, nbytes, primitives, size, variables
+from jaxfuse.graph import Graph, holds, nbytes, primitives, purity, size, variables
+from jaxfuse.graph.uniformity import Uniformity
 from jaxfuse.passes.coalesce_collectives import reductions
 from jaxfuse.passes.coalesce_collectives.loops import Loop
-from jaxfuse.passes.coalesce_collectives.uniformity import Uniformity
 
 ADDITIONS = frozenset({"add", "add_any", "sub"})
 CASTS = frozenset({"convert_element_type", "copy", "pvary"})
 UNARY = primitives.RESHAPES | {"broadcast_in_dim", "neg", "reduce_sum", "rev", "slice"}
 _LINEAR = ADDITIONS | CASTS | UNARY | {"div", "mul"}
 _FLOATS = frozenset(map(jnp.dtype, ("bfloat16", "float16", "float32", "float64")))
-# A custom VJP may clip, so it must see the cotangent of each trip and not their sum.
-_PER_TRIP = primitives.CUSTOM_VJPS | primitives.UNREPEATABLE
 
 _USED_OTHERWISE = "its result is not only added into the carry"
 _CHANGING_SCALE = "its result is scaled by a value that may change from trip to trip"
@@ -65,14 +62,13 @@ class Plan:
 
 def plan_sums(loop: Loop, uniformity: Uniformity) -> Plan:
     routes = _routes(loop)
-    same_trips = functools.cache(functools.partial(uniformity.same_trips, loop))
     found: dict[tuple[Route, Hashable], list[int]] = {}
     blockers = []
     for index, eqn in enumerate(loop.body.eqns):
         if not reductions.is_reduction(eqn):
             continue
         route, operand = routes.get(eqn.outvars[0], _USED_OTHERWISE), eqn.invars[0].aval
-        axes = frozenset(reductions.axes_of(eqn))
+        axes = frozenset(purity.axes_of(eqn))
         if eqn.primitive.name not in reductions.SUMS:
             blockers.append(("it is not a sum", eqn))
         elif not compat.is_plain(eqn):
@@ -81,7 +77,7 @@ def plan_sums(loop: Loop, uniformity: Uniformity) -> Plan:
             blockers.append((route, eqn))
         elif not _only_grows(loop, route.carry, routes):
             blockers.append((_TOTAL_IS_READ, eqn))
-        elif not same_trips(axes, axes <= compat.varying_axes(operand)):
+        elif not _same_trips(loop, axes, operand, uniformity):
             blockers.append((_UNEVEN_TRIPS, eqn))
         else:
             layout = eqn.params.get("scatter_dimension"), eqn.params.get("tiled")
@@ -93,6 +89,18 @@ def plan_sums(loop: Loop, uniformity: Uniformity) -> Plan:
         else:
             sums.append(_sum(loop, members, route))
     return Plan(loop, sums, blockers)
+
+
+def _same_trips(loop: Loop, axes: frozenset[Any], operand: Any, uniformity: Uniformity) -> bool:
+    if loop.test is None:
+        return True
+    [predicate] = loop.test.outvars
+    if predicate.aval.shape or compat.has_side_effects(loop.test.jaxpr):
+        return False
+    # Under `check_vma` a sum that left a loop of uneven trips would have another type.
+    if axes <= compat.varying_axes(operand):
+        return not compat.varying_axes(predicate.aval)
+    return axes.isdisjoint(uniformity.of(predicate, loop.test.jaxpr))
 
 
 def scale_of(loop: Loop, step: Step) -> Atom | None:
@@ -205,4 +213,5 @@ def _invariants(loop: Loop) -> set[Var]:
 
 
 def _may_run_outside(eqn: JaxprEqn) -> bool:
-    return not compat.has_side_effects(eqn) and not holds(eqn, _PER_TRIP)
+    # A custom VJP may clip, so it must see the cotangent of each trip and not their sum.
+    return not purity.impurity(eqn, rules=True) and not holds(eqn, primitives.CUSTOM_VJPS)

@@ -11,7 +11,8 @@ from jaxfuse.context import Context
 from jaxfuse.graph import Graph, Scope, descend, nbytes
 from jaxfuse.graph.inlining import map_bodies
 from jaxfuse.graph.scheduling import FRUGAL_SCHEDULER
-from jaxfuse.passes.select_to_cond.legality import Obstacle
+from jaxfuse.graph.uniformity import Uniformity
+from jaxfuse.passes.select_to_cond.legality import Obstacle, describe
 from jaxfuse.passes.select_to_cond.memory import needs_frugal_scheduler, peak_bytes
 from jaxfuse.passes.select_to_cond.planning import Move, plan
 from jaxfuse.passes.select_to_cond.rewriting import resolve_constant_conds, rewrite
@@ -57,9 +58,12 @@ class _Rewriter:
     context: Context
     forced: bool
 
+    def __post_init__(self) -> None:
+        self._uniformity = Uniformity(self.program)
+
     def visit(self, jaxpr: ClosedJaxpr, scope: Scope, depth: int = 1) -> ClosedJaxpr:
         graph = Graph(jaxpr)
-        planned = plan(graph, scope, self.context, self.forced)
+        planned = plan(graph, self._uniformity, self.context, self.forced)
         for reason, index in planned.declined:
             self._decline(reason, graph.eqns[index])
         if not planned.moves:
@@ -74,13 +78,15 @@ class _Rewriter:
             new = eqn.primitive.name == "cond" and id(eqn.params["branches"]) not in old_conds
             return self.visit(body, scope.enter(eqn), depth + 1) if new else body
 
-        nest = moves and depth < _MAX_NESTED_PREDICATES
-        return map_bodies(rewritten, visit_new_branch) if nest else rewritten
+        if not moves or depth >= _MAX_NESTED_PREDICATES:
+            return rewritten
+        self._uniformity.read(rewritten)
+        return map_bodies(rewritten, visit_new_branch)
 
     def _within_memory(
         self, graph: Graph, scope: Scope, moves: tuple[Move, ...]
     ) -> tuple[list[Move], ClosedJaxpr]:
-        rewritten = rewrite(graph, moves)
+        rewritten = rewrite(graph, moves, self.context.nested)
         if self.forced:
             return list(moves), rewritten
         limit = self._peak(graph, scope) + self._spare_bytes
@@ -90,7 +96,7 @@ class _Rewriter:
         rewritten = graph.jaxpr
         for number, move in enumerate(moves):
             if len(moves) > 1 and number < _MAX_MEMORY_TRIALS:
-                trial = rewrite(graph, [*kept, move])
+                trial = rewrite(graph, [*kept, move], self.context.nested)
                 if self._peak(Graph(trial), scope) <= limit:
                     kept.append(move)
                     rewritten = trial
@@ -109,7 +115,7 @@ class _Rewriter:
         return peak_bytes(graph, set(self.context.aliases.values()))
 
     def _decline(self, obstacle: Obstacle, eqn: JaxprEqn) -> None:
-        reason, hint = obstacle.value
+        reason, hint = describe(obstacle, eqn)
         self.context.declined(reason, eqn, hint)
 
 

@@ -8,42 +8,43 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxfuse import compat
-from jaxfuse.graph import inline_calls, is_inexact
+from jaxfuse.graph import inline_calls
 from jaxfuse.graph.folding import find_constants, value_of
 
 
 def has_linear_vjp(eqn: JaxprEqn) -> bool:
-    """Whether the rule of this custom VJP is provably linear, and free of effects."""
+    """Whether the rule of this custom VJP is provably linear."""
     if eqn.primitive.name != "custom_vjp_call":
         return False
     inputs, outputs = (
-        [at for at, atom in enumerate(atoms) if is_inexact(atom)]
+        [at for at, atom in enumerate(atoms) if compat.has_tangent(atom.aval)]
         for atoms in (eqn.invars, eqn.outvars)
     )
     inputs = [at for at in inputs if at >= eqn.params["num_consts"]]
 
-    def pull_back_zeros(*args: Any) -> Any:
+    def pull_back_of(*args: Any) -> Any:
+        args, cotangents = args[: len(eqn.invars)], list(args[len(eqn.invars) :])
+
         def call(*varied: Any) -> list[Any]:
             given = dict(zip(inputs, varied))
             results = compat.bind(eqn, [given.get(at, arg) for at, arg in enumerate(args)])
             return [results[at] for at in outputs]
 
-        pull_back: Callable[..., Any]
-        results, pull_back = jax.vjp(call, *(args[at] for at in inputs))
-        zeros = [jnp.zeros_like(result) for result in results]
-        gradients = pull_back(zeros)
-        jax.linear_transpose(pull_back, zeros)(gradients)  # Raises unless the rule is linear.
+        pull_back: Callable[..., Any] = jax.vjp(call, *(args[at] for at in inputs))[1]
+        gradients = pull_back(cotangents)
+        jax.linear_transpose(pull_back, cotangents)(gradients)  # Raises unless the rule is linear.
         return gradients
 
+    types = [atom.aval for atom in (*eqn.invars, *(eqn.outvars[at] for at in outputs))]
     try:
         with compat.context_of(eqn):
-            traced = inline_calls(compat.trace(pull_back_zeros, [x.aval for x in eqn.invars]))
+            traced = inline_calls(compat.trace(pull_back_of, types))
     except Exception:  # The rule is the user's code, and may never have been meant to run.
         return False
-    known = find_constants(traced, {})
-    all_zero = all(value_of(atom, known) == 0 for atom in traced.jaxpr.outvars)
-    return all_zero and not compat.has_side_effects(traced)
+    cotangents = traced.jaxpr.invars[len(eqn.invars) :]
+    known = find_constants(traced, {var: np.zeros((), var.aval.dtype) for var in cotangents})
+    return all(value_of(atom, known) == 0 for atom in traced.jaxpr.outvars)

@@ -2,12 +2,16 @@
 
 import enum
 
+import jax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
-from jaxfuse.graph import Scope, bodies, holds, is_inexact, primitives, variables, with_nested
+from jaxfuse.graph import primitives, purity, variables
 from jaxfuse.graph.dimensions import can_cut
+from jaxfuse.graph.divergence import is_shared
 from jaxfuse.graph.folding import Constants
+from jaxfuse.graph.primitives import Kind
+from jaxfuse.graph.uniformity import Axes, awaited_axes
 from jaxfuse.passes.select_to_cond.derivatives import has_linear_vjp
 
 
@@ -18,9 +22,28 @@ class Obstacle(enum.Enum):
         "the discarded work has effects, or feeds one",
         "use conditional_block if the effect should be skipped too",
     )
+    UNKNOWN = (
+        "the discarded work isn't known to be pure",
+        "use conditional_block if it may be skipped",
+    )
     COLLECTIVE = (
-        "the discarded work holds a collective, and the predicate may differ between devices",
-        "derive the predicate from replicated values, in a shard_map with check_vma=True",
+        "the discarded work holds a collective, and the predicate may differ between devices, or "
+        "between the rows of a vmap",
+        "make the predicate the same for all, as with lax.pmax",
+    )
+    AUTOMATIC_AXES = (
+        "the predicate may differ between devices, and XLA may add collectives to the discarded "
+        "work over axes that are not manual",
+        "make the predicate the same for all, as with lax.pmax, or map over every axis",
+    )
+    BATCHING = (
+        "a vmap may be put around the step, and in a cond it could change a draw from an rbg key, "
+        "or what a custom_vmap gives",
+        "call the fused function directly, or use threefry keys",
+    )
+    KEY_REUSE = (
+        "jax_debug_key_reuse would take a key that two conds read for one that is used twice",
+        None,
     )
     SHARED_VALUE = (
         "the predicate differs between devices, and the discarded work reads a value that they "
@@ -62,40 +85,53 @@ class Obstacle(enum.Enum):
     )
 
 
-def obstacle(
-    eqn: JaxprEqn, pred: Var, scope: Scope, constants: Constants, differentiable: bool
-) -> Obstacle | None:
-    """What keeps the equation out of a `cond` on `pred`.
+class Legality:
+    """What keeps equations out of a `cond` on one predicate.
 
-    `differentiable` says that a transformation around the step may take its derivative.
+    Args:
+        pred: The predicate.
+        differing: The axes over which it isn't proved to be the same everywhere.
+        constants: The values that each branch makes for itself.
+        nested: Whether a transformation around the step may differentiate or batch it.
     """
-    nested = with_nested(eqn)
-    if compat.has_side_effects(eqn) or holds(eqn, primitives.UNREPEATABLE):
-        return Obstacle.EFFECT
-    if not all(isinstance(atom.aval, compat.ShapedArray) for atom in (*eqn.invars, *eqn.outvars)):
-        return Obstacle.EFFECT
-    if not can_cut(eqn):
-        return Obstacle.SHARDING
-    divergent = compat.varying_axes(pred.aval)
-    named = compat.named_axes(eqn)
-    communicates = named and any(
-        e.effects and e.primitive.name != "axis_index" and not bodies(e) for e in nested
-    )
-    if communicates and (divergent or not named <= _checked_axes(eqn, scope)):
-        return Obstacle.COLLECTIVE
-    for var in variables(eqn.invars) if divergent else ():
-        if is_inexact(var) and var not in constants and divergent - compat.varying_axes(var.aval):
-            return Obstacle.SHARED_VALUE
-    custom = (e for e in nested if e.primitive.name in primitives.CUSTOM_VJPS)
-    if differentiable and not all(map(has_linear_vjp, custom)):
-        return Obstacle.CUSTOM_VJP
-    return None
+
+    def __init__(self, pred: Var, differing: Axes, constants: Constants, nested: bool) -> None:
+        self._typed, self._differing = compat.varying_axes(pred.aval), differing
+        self._constants, self._nested = constants, nested
+
+    def obstacle(self, eqn: JaxprEqn) -> Obstacle | None:
+        atoms, nested = (*eqn.invars, *eqn.outvars), self._nested
+        if impure := purity.impurity(eqn, rules=nested):
+            return Obstacle.EFFECT if purity.kind(impure) is Kind.EFFECT else Obstacle.UNKNOWN
+        if not all(isinstance(atom.aval, compat.ShapedArray) for atom in atoms):
+            return Obstacle.EFFECT
+        if not can_cut(eqn):
+            return Obstacle.SHARDING
+        if jax.config.jax_debug_key_reuse and any(map(purity.is_key, atoms)):
+            return Obstacle.KEY_REUSE
+        if nested and purity.depends_on_batching(eqn, rules=True):
+            return Obstacle.BATCHING
+        if differing := self._differing:
+            if awaited_axes((), differing):
+                return Obstacle.AUTOMATIC_AXES
+            # On a GPU even groups that are apart set up their communication together.
+            on_mesh = not differing.isdisjoint(
+                manual := jax.sharding.get_abstract_mesh().manual_axes
+            )
+            for each in purity.collectives(eqn, rules=nested):
+                if not {*differing, *(manual if on_mesh else ())}.isdisjoint(purity.axes_of(each)):
+                    return Obstacle.COLLECTIVE
+        for var in variables(eqn.invars) if self._typed else ():
+            if var not in self._constants and is_shared(var.aval, self._typed):
+                return Obstacle.SHARED_VALUE
+        inner = purity.contents(eqn, rules=True) if nested else ()
+        if not all(has_linear_vjp(e) for e in inner if e.primitive.name in primitives.CUSTOM_VJPS):
+            return Obstacle.CUSTOM_VJP
+        return None
 
 
-def _checked_axes(eqn: JaxprEqn, scope: Scope) -> set[object]:
-    """The axes over which a type that doesn't vary proves that its value doesn't."""
-    axes = {axis for atom in eqn.invars for axis in compat.varying_axes(atom.aval)}
-    for parent in scope.parents:
-        if parent.primitive.name == "shard_map" and parent.params["check_vma"]:
-            axes.update(parent.params["newly_manual_axes"])
-    return axes
+def describe(obstacle: Obstacle, eqn: JaxprEqn) -> tuple[str, str | None]:
+    """The reason and the hint for a report."""
+    reason, hint = obstacle.value
+    cause = purity.why_opaque(eqn) if obstacle is Obstacle.UNKNOWN else None
+    return f"{reason}: {cause}" if cause else reason, hint

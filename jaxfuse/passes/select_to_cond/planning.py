@@ -10,9 +10,10 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from jaxfuse.context import Context
-from jaxfuse.graph import Graph, Scope, size
+from jaxfuse.graph import Graph, purity, size
 from jaxfuse.graph.folding import find_constants
-from jaxfuse.passes.select_to_cond.legality import Obstacle, obstacle
+from jaxfuse.graph.uniformity import Uniformity
+from jaxfuse.passes.select_to_cond.legality import Legality, Obstacle
 from jaxfuse.passes.select_to_cond.odds import probability
 from jaxfuse.passes.select_to_cond.predicates import Predicate, find_predicates
 from jaxfuse.passes.select_to_cond.profit import unfused_work, why_unprofitable
@@ -44,10 +45,10 @@ class Plan:
     declined: tuple[tuple[Obstacle, int], ...] = ()
 
 
-def plan(graph: Graph, scope: Scope, context: Context, forced: bool) -> Plan:
+def plan(graph: Graph, uniformity: Uniformity, context: Context, forced: bool) -> Plan:
     if not (predicates := find_predicates(graph)):
         return Plan()
-    planner = _Planner(graph, scope, context, forced, _SEARCH_BUDGET // len(predicates))
+    planner = _Planner(graph, uniformity, context, forced, _SEARCH_BUDGET // len(predicates))
     found = [move for predicate in predicates if (move := planner.consider(predicate))]
     moves = sorted(found, key=lambda move: -move.work)
     while entangled := _entangled(graph, moves):
@@ -58,9 +59,9 @@ def plan(graph: Graph, scope: Scope, context: Context, forced: bool) -> Plan:
 
 class _Planner:
     def __init__(
-        self, graph: Graph, scope: Scope, context: Context, forced: bool, budget: int
+        self, graph: Graph, uniformity: Uniformity, context: Context, forced: bool, budget: int
     ) -> None:
-        self._graph, self._scope, self._context = graph, scope, context
+        self._graph, self._uniformity, self._context = graph, uniformity, context
         self._forced, self._budget = forced, budget
         self._constants = find_constants(graph.jaxpr, {})
         self._claimed: set[int] = set()
@@ -73,10 +74,10 @@ class _Planner:
         if not gates:
             return None
 
-        @functools.cache
-        def in_the_way(index: int) -> Obstacle | None:
-            eqn, pred = graph.eqns[index], predicate.copies[0]
-            return obstacle(eqn, pred, self._scope, self._constants, self._context.nested)
+        pred = predicate.copies[0]
+        differing = self._uniformity.of(pred, graph.jaxpr)
+        legality = Legality(pred, differing, self._constants, self._context.nested)
+        in_the_way = functools.cache(lambda index: legality.obstacle(graph.eqns[index]))
 
         def movable(index: int) -> bool:
             return index not in self._claimed and in_the_way(index) is None
@@ -86,7 +87,11 @@ class _Planner:
             if graph.eqns[index].primitive.name == "pvary":
                 # The cast costs nothing. What it holds back may.
                 sources = graph.producers(graph.eqns[index].invars)
-                held = [i for i in sources if graph.eqns[i].effects or self._work([i])]
+                held = [
+                    i
+                    for i in sources
+                    if self._work([i]) or not purity.is_pure_and_local(graph.eqns[i])
+                ]
             else:
                 held = [index]
             self.declined += [(reason, i) for i in held if (reason := in_the_way(i))]
@@ -95,7 +100,9 @@ class _Planner:
                 self.declined.append((Obstacle.EFFECT, index))
 
         gate = next((i for i in gates if i in outcomes.folding), gates[0])
-        if not (skippable := outcomes.skippable()):
+        if in_the_way(gate) is Obstacle.AUTOMATIC_AXES and self._is_large([gate]):
+            self.declined.append((Obstacle.AUTOMATIC_AXES, gate))
+        if outcomes.lost or not (skippable := outcomes.skippable()):
             return None
         if reason := self._why_not(skippable, ()):
             self._too_cheap |= outcomes.members

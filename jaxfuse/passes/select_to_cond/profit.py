@@ -14,10 +14,7 @@ _COST_OF_RESULT_ELEMENT = 4
 _COST_OF_COPIED_ELEMENT = 8
 _ASSUMED_WHILE_TRIPS = 16
 
-_FACTORIZATIONS = frozenset(
-    {"cholesky", "custom_linear_solve", "eig", "eigh", "geqrf", "householder_product", "lu"}
-    | {"qr", "ragged_dot_general", "schur", "svd", "triangular_solve"}
-)
+_FACTORIZATIONS = primitives.FACTORIZATIONS | {"custom_linear_solve", "ragged_dot_general"}
 
 
 def unfused_work(eqn: JaxprEqn) -> int:

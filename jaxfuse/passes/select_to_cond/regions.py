@@ -69,10 +69,14 @@ class Outcomes:
     ) -> None:
         self._graph, self._predicate = graph, predicate
         self._constants, self._movable = constants, movable
-        assumed = [
-            assume(graph, dict.fromkeys(predicate.copies, np.asarray(value)), constants, movable)
-            for value in (False, True)
-        ]
+
+        def outcomes(inert: Collection[Var] | None) -> list[Any]:
+            given = (dict.fromkeys(predicate.copies, np.asarray(each)) for each in (False, True))
+            return [assume(graph, each, constants, movable, inert) for each in given]
+
+        # The predicate didn't make a zero that is there either way, as in `flag * (1 - flag)`.
+        (_, if_false), (_, if_true) = outcomes(inert=None)
+        assumed = outcomes({v for v, value in if_false.items() if value == if_true.get(v)})
         self._folds = [folds for folds, _ in assumed]
         self._known = [known for _, known in assumed]
         # What is known either way, as the predicate's broadcasts are, is rebuilt in each branch.
@@ -88,9 +92,11 @@ class Outcomes:
     def restrict(self, folding: Collection[int]) -> None:
         """Lets only `folding` move, which leaves more values with a reader."""
         self.folding = set(folding)
-        self.stuck: set[int] = set()  # Without a reader, but not movable.
         self.still_read: dict[int, list[int]] = {}  # Discarded, but for these readers.
-        self._unread = [self._find_unread(folds) for folds in self._folds]
+        self._unread, stuck = zip(*map(self._find_unread, self._folds))
+        self.stuck = set.union(*stuck)  # Without a reader, but not movable.
+        # No branch would read these, so they would be dropped, and their rules with them.
+        self.lost = set.intersection(*stuck)
         self.members = self.folding.union(*self._unread)
 
     def skippable(self) -> list[int]:
@@ -185,9 +191,10 @@ class Outcomes:
         free = eqn.primitive.name in _FREE or all(var in self._constants for var in eqn.outvars)
         return index in self._unread[value] and not free
 
-    def _find_unread(self, folds: Mapping[int, Fold]) -> set[int]:
+    def _find_unread(self, folds: Mapping[int, Fold]) -> tuple[set[int], set[int]]:
         graph = self._graph
         unread: set[int] = set()
+        stuck: set[int] = set()
 
         def reads(reader: int, var: Var) -> bool:
             fold = folds.get(reader) if reader in self.folding else None
@@ -208,14 +215,14 @@ class Outcomes:
                 if graph.jaxpr.effects and index not in folds:
                     self.still_read[index] = [reader, *readers]
             elif not self._movable(index):
-                self.stuck.add(index)
+                stuck.add(index)
             else:
                 unread.add(index)
                 for earlier in graph.producers(eqn.invars):
                     if earlier not in queued:
                         queued.add(earlier)
                         heapq.heappush(pending, -earlier)
-        return unread
+        return unread, stuck
 
     def _worth_moving(self) -> set[int]:
         """The folding equations, less the elementwise tails that XLA had better fuse outside."""

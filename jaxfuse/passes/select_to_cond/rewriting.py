@@ -13,19 +13,20 @@ from jaxfuse.compat import Atom
 from jaxfuse.graph import Edit, Graph, Scope, bodies, is_array
 from jaxfuse.graph.folding import find_constants, value_of
 from jaxfuse.graph.splicing import cast_like
+from jaxfuse.graph.switch import Derivative, switch
 from jaxfuse.passes.select_to_cond.planning import Move
 from jaxfuse.passes.select_to_cond.profit import unfused_work
 from jaxfuse.passes.select_to_cond.regions import Region, Side
 
 
-def rewrite(graph: Graph, moves: Iterable[Move]) -> ClosedJaxpr:
+def rewrite(graph: Graph, moves: Iterable[Move], nested: bool) -> ClosedJaxpr:
     edit = Edit(graph)
     for region in (region for move in moves for region in move.regions):
         # As early as its work began: a layer's update must not hold back the layers below it.
         start = min(region.replaced)
         operands = [region.pred, *region.inputs]
         edit.replace(
-            region.replaced, partial(_cond, graph, region), operands, region.outputs, start
+            region.replaced, partial(_cond, graph, region, nested), operands, region.outputs, start
         )
     return edit.finish()
 
@@ -44,7 +45,7 @@ def resolve_constant_conds(jaxpr: ClosedJaxpr, _: Scope) -> ClosedJaxpr:
     return edit.finish()
 
 
-def _cond(graph: Graph, region: Region, pred: Any, *args: Any) -> Sequence[Any]:
+def _cond(graph: Graph, region: Region, nested: bool, pred: Any, *args: Any) -> Sequence[Any]:
     def effort(side: Side) -> tuple[int, int]:
         work = sum(unfused_work(graph.eqns[index]) for index in side.steps)
         return work, len(side.steps) - len(side.forwarded)
@@ -54,8 +55,10 @@ def _cond(graph: Graph, region: Region, pred: Any, *args: Any) -> Sequence[Any]:
     # XLA copies what a branch hands on unchanged, unless that is branch 0.
     if effort(busy) < effort(idle):
         pred, idle, busy = ~pred, busy, idle
-    branches = [partial(_run_side, graph, region, side) for side in (busy, idle)]
-    return lax.cond(pred, *branches, *args)
+    branches = [partial(_run_side, graph, region, side) for side in (idle, busy)]
+    if nested:
+        return switch(pred, branches, args, Derivative(recomputes=False, guarded=False))
+    return lax.cond(pred, branches[1], branches[0], *args)
 
 
 def _run_side(graph: Graph, region: Region, side: Side, *args: Any) -> list[Any]:

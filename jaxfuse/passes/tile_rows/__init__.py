@@ -15,6 +15,7 @@ from jaxfuse.graph import (
     descend,
     inline_calls,
     nbytes,
+    purity,
     with_derivative_of,
 )
 from jaxfuse.graph.bodies import rewrite_bodies
@@ -142,6 +143,9 @@ def _report_mixers(chosen: Plan, context: Context) -> bool:
         if not can_cut(eqn):
             reason = "an unreduced or reduced value, or a change of axis types, ends a stretch"
             context.declined(reason, eqn)
+            continue
+        if cause := purity.why_opaque(eqn):
+            context.declined(f"{cause}, which ends a stretch", eqn)
             continue
         hint = "only work that treats each row on its own can share a tile"
         context.declined(f"{eqn.primitive.name} mixes the rows, which ends a stretch", eqn, hint)

@@ -1,0 +1,121 @@
+"""Sides that communicate, behind a predicate that isn't proved to be the same for all who take part.
+
+A side that some devices skip would leave the others waiting. So the devices first agree: each side
+runs everywhere if any of them wants it, and each device then picks its own result.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
+
+from jaxfuse import compat
+from jaxfuse.conditional.sides import on_its_own, opened, run_sides, zeros_like
+from jaxfuse.graph import Edit, Graph, inline_calls, purity
+from jaxfuse.graph.divergence import is_shared, rule_sums_a_gradient, vary_operands
+from jaxfuse.graph.primitives import Kind
+from jaxfuse.graph.splicing import FlatFunction, cast_like
+from jaxfuse.graph.switch import guard, joined, select
+from jaxfuse.graph.uniformity import Axes, awaited_axes, may_differ_over
+
+
+def check_divergence(pred: Any, side: ClosedJaxpr) -> None:
+    """Refuses what is surely a mistake: the predicate's type says that it differs."""
+    if not (axes := compat.varying_axes(jax.typeof(pred))):
+        return
+    for eqn in (inner for outer in side.eqns for inner in purity.collectives(outer)):
+        if named := axes.intersection(purity.axes_of(eqn)):
+            raise ValueError(
+                f"pred differs between the devices along {sorted(named, key=str)}, so the "
+                f"{eqn.primitive.name} in the block would wait for those that skip it. Move the "
+                "collective out of the block, or make pred the same everywhere, as with lax.pmax."
+            )
+    # A ref can't be cast to varying, so its gradient would never be summed.
+    for aval in map(jax.typeof, side.consts):
+        if isinstance(aval, jax.ref.AbstractRef) and is_shared(aval.inner_aval, axes):
+            raise ValueError(
+                f"pred differs between the devices along {sorted(axes, key=str)}, but the block "
+                "uses a ref that they share. Read it before the block, or make it from a value "
+                "that varies, as with lax.pcast(..., to='varying')."
+            )
+
+
+def unproved_axes(pred: Any, side: ClosedJaxpr) -> Axes:
+    """The axes along which the side may wait for others, while `pred` may differ."""
+    if not isinstance(pred, jax.core.Tracer) or not side.eqns:
+        return frozenset()
+    if not (axes := may_differ_over(jax.typeof(pred))):
+        return axes
+    return awaited_axes(_collectives(side, pred), axes)
+
+
+def _collectives(side: ClosedJaxpr, pred: Any) -> list[JaxprEqn]:
+    """Those of custom derivatives too, but for the sums of gradients that can move outside."""
+    axes = compat.varying_axes(jax.typeof(pred))
+    inner = [each for eqn in side.eqns for each in purity.contents(eqn, rules=True)]
+    found = [eqn for eqn in inner if purity.kind(eqn) is Kind.COLLECTIVE]
+    if not any(rule_sums_a_gradient(eqn, axes) for eqn in inner):
+        return found
+    is_sum = lambda eqn: eqn.primitive.name == "psum_invariant" and axes >= {*purity.axes_of(eqn)}
+    return [eqn for eqn in found if not is_sum(eqn)]
+
+
+def run_together(pred: Any, sides: Sequence[ClosedJaxpr], recomputes: bool) -> list[Any]:
+    cases = []
+    for wanted, side in zip((~pred, pred), sides):
+        if axes := unproved_axes(pred, side):
+            side = compat.trace(_for_all(side, wanted), [])
+            wanted = _anywhere(wanted, axes)
+        cases.append(run_sides(wanted, (zeros_like(side), side), recomputes))
+    results = [joined(*map(jax.typeof, pair)) for pair in zip(*cases)]
+    return [select(pred, *(cast_like(x, aval) for x in xs)) for aval, *xs in zip(results, *cases)]
+
+
+def _anywhere(wanted: Any, axes: Axes) -> Any:
+    # Asking would be a collective, which a block around this one refuses if the type varies.
+    if compat.varying_axes(jax.typeof(wanted)):
+        return True
+    return lax.pmax(wanted.astype(jnp.int32), tuple(sorted(axes, key=str))).astype(bool)
+
+
+def _for_all(side: ClosedJaxpr, wanted: Any) -> FlatFunction:
+    """The side as those run it who may not want it. They have no effects."""
+    body = jaxpr_as_fun(_with_effects_gated(inline_calls(opened(side)), wanted))
+    inputs = [*side.consts, wanted]
+    if _collectives(side, wanted):
+        return lambda: body(*inputs)  # What they send has a gradient, so it can't be guarded.
+    axes = compat.varying_axes(jax.typeof(wanted))
+    return lambda: on_its_own(body, inputs, axes)(*guard(wanted, vary_operands(inputs, axes)))
+
+
+def _with_effects_gated(body: ClosedJaxpr, wanted: Any) -> ClosedJaxpr:
+    """`body` with one more input, without which its effects don't happen."""
+    gate = Var(jax.typeof(wanted))
+    edit = Edit(Graph(compat.rebuild(body, body.eqns, invars=[*body.jaxpr.invars, gate])))
+    for index, eqn in enumerate(body.eqns):
+        # A ref that the side makes itself is seen by nobody else.
+        own = not all(isinstance(var.aval, compat.ShapedArray) for var in eqn.outvars)
+        if own or eqn.primitive.name == "freeze":
+            continue
+        if not purity.first_of(eqn, Kind.EFFECT, rules=True):
+            continue
+        if collective := purity.first_of(eqn, Kind.COLLECTIVE, rules=True):
+            raise ValueError(
+                f"a {eqn.primitive.name} in the block holds both an effect and a "
+                f"{collective.primitive.name}, and nothing proves that pred is the same for all who "
+                "take part in that. Move one of them out of it. Or, if you know that, use lax.cond."
+            )
+        edit.replace([index], _gated(eqn), [gate, *eqn.invars], eqn.outvars)
+    return edit.finish()
+
+
+def _gated(eqn: JaxprEqn) -> FlatFunction:
+    def run(wanted: Any, *operands: Any) -> list[Any]:
+        with compat.context_of(eqn):
+            effect = compat.trace(lambda: compat.bind(eqn, operands), [])
+        return run_sides(wanted, (zeros_like(effect), effect), recomputes=False)
+
+    return run

@@ -1,0 +1,88 @@
+"""Running one of two sides. Each was traced without arguments, so its inputs are its constants."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
+
+from jaxfuse import compat
+from jaxfuse.conditional.effects import recomputing
+from jaxfuse.graph import Edit, Graph, Scope, descend, primitives, purity
+from jaxfuse.graph.convolutions import with_fast_convolutions
+from jaxfuse.graph.divergence import (
+    localized,
+    rule_sums_a_gradient,
+    vary_operands,
+    without_communication,
+)
+from jaxfuse.graph.splicing import FlatFunction, cast_like, vary, zeros
+from jaxfuse.graph.switch import Derivative, joined, switch
+from jaxfuse.graph.uniformity import Axes
+
+
+def zeros_like(side: ClosedJaxpr) -> ClosedJaxpr:
+    return compat.trace(lambda: list(map(zeros, side.out_avals)), [])
+
+
+def opened(side: ClosedJaxpr) -> ClosedJaxpr:
+    """The side as a function of its constants."""
+    return compat.detached(side, side.eqns, side.jaxpr.constvars, side.jaxpr.outvars)
+
+
+def run_sides(pred: Any, sides: Sequence[ClosedJaxpr], recomputes: bool) -> list[Any]:
+    """`sides[pred]`, by a switch if they are pure, else by a `cond` that JAX differentiates."""
+    if all(map(_suits_switch, sides)):
+        return switch(pred, list(map(jaxpr_as_fun, sides)), [], Derivative(recomputes, True))
+    axes = compat.varying_axes(jax.typeof(pred))
+    inputs = {id(const): const for side in sides for const in side.consts}
+    operands = vary_operands([*inputs.values()], axes)
+    results = [joined(*pair) for pair in zip(*(side.out_avals for side in sides), strict=True)]
+
+    def branch(side: ClosedJaxpr) -> FlatFunction:
+        body = with_fast_convolutions(opened(side), everywhere=True)
+        fun = recomputing(body) if recomputes else jaxpr_as_fun(body)
+
+        def run(*args: Any) -> list[Any]:
+            given = dict(zip(inputs, args))
+            return list(map(cast_like, fun(*(given[id(c)] for c in side.consts)), results))
+
+        return on_its_own(run, [*inputs.values()], axes)
+
+    return lax.cond(pred, branch(sides[1]), branch(sides[0]), *operands)
+
+
+def _suits_switch(side: ClosedJaxpr) -> bool:
+    avals = [jax.typeof(const) for const in side.consts]
+    if not all(isinstance(aval, compat.ShapedArray) for aval in (*avals, *side.out_avals)):
+        return False
+    # The checker would take a draw that is recomputed for a key that is used twice.
+    if jax.config.jax_debug_key_reuse and any(map(purity.is_key, side.jaxpr.constvars)):
+        return False
+    return not any(purity.impurity(eqn, rules=True) for eqn in side.eqns)
+
+
+def on_its_own(branch: FlatFunction, inputs: Sequence[Any], axes: Axes) -> FlatFunction:
+    """`branch` on `inputs` that were cast to vary over `axes`, with no gradient summed inside."""
+    if not axes:
+        return branch
+
+    def as_switch(eqn: JaxprEqn) -> FlatFunction:
+        call = lambda *args: compat.bind(eqn, args)
+        return lambda *args: switch(vary(True, axes), [call, call], args, Derivative(False, False))
+
+    def rewrite(jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
+        edit = Edit(Graph(jaxpr))
+        for index, eqn in enumerate(jaxpr.eqns):
+            # Its rule is traced later, and a switch keeps what is traced then from communicating.
+            if rule_sums_a_gradient(eqn, axes) and not scope.within(*primitives.CUSTOM_DERIVATIVES):
+                edit.replace([index], as_switch(eqn), eqn.invars, eqn.outvars)
+        return edit.finish()
+
+    def run(*args: Any) -> list[Any]:
+        local = localized(branch, [jax.typeof(value) for value in inputs], axes)
+        traced = compat.trace(local, [jax.typeof(arg) for arg in args])
+        return jaxpr_as_fun(without_communication(descend(traced, rewrite), axes))(*args)
+
+    return run

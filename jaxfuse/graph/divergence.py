@@ -1,0 +1,96 @@
+"""Branches behind a predicate that differs between the devices of a `shard_map`.
+
+The gradient of a value that the devices share is a `psum`. In a branch that only some of them
+take, it would wait forever. So the operands are cast to varying outside the `cond`, which puts the
+`psum` there, and inside it each device computes its own term alone.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxfuse import compat
+from jaxfuse.graph import primitives
+from jaxfuse.graph.bodies import Scope, descend
+from jaxfuse.graph.costs import is_array
+from jaxfuse.graph.dependencies import Graph, variables
+from jaxfuse.graph.splicing import Edit, FlatFunction, vary
+from jaxfuse.graph.uniformity import Axes
+
+# Changes the axes over which a value's type varies, and nothing else. So does its transpose.
+_retype_p = Primitive("retype_varying")
+_retype_p.def_impl(lambda value, *, add, drop: value)
+_retype_p.def_abstract_eval(
+    lambda aval, *, add, drop: aval.update(
+        sharding=aval.sharding.update(mesh=jax.sharding.get_abstract_mesh()),
+        manual_axis_type=aval.mat.update(varying=(aval.mat.varying | add) - drop),
+    )
+)
+ad.deflinear2(_retype_p, lambda ct, x, *, add, drop: [_retype_p.bind(ct, add=drop, drop=add)])
+batching.defvectorized(_retype_p)
+mlir.register_lowering(_retype_p, lambda ctx, value, *, add, drop: [value])
+
+
+def _retype(value: Any, axes: Axes, varying: Axes) -> Any:
+    """`value`, varying over those of `axes` that are in `varying`."""
+    if not isinstance(aval := jax.typeof(value), compat.ShapedArray):
+        return value
+    own = compat.varying_axes(aval)
+    add, drop = (axes & varying) - own, (axes & own) - varying
+    return _retype_p.bind(value, add=add, drop=drop) if add or drop else value
+
+
+def vary_operands(operands: Sequence[Any], axes: Axes) -> list[Any]:
+    return [vary(x, axes) if isinstance(jax.typeof(x), compat.ShapedArray) else x for x in operands]
+
+
+def localized(branch: FlatFunction, avals: Sequence[Any], axes: Axes) -> FlatFunction:
+    """Adapts a branch on `avals` to operands that vary over `axes`. Its results vary too."""
+    if not axes:
+        return branch
+
+    def retyped(*args: Any) -> list[Any]:
+        types = (getattr(getattr(aval, "mat", None), "varying", axes) for aval in avals)
+        results = branch(*(_retype(arg, axes, own) for arg, own in zip(args, types, strict=True)))
+        return [_retype(result, axes, axes) for result in results]
+
+    return retyped
+
+
+def without_communication(branch: ClosedJaxpr, axes: Axes) -> ClosedJaxpr:
+    """`branch`, with each device keeping its own term wherever a gradient is summed over `axes`."""
+
+    def rewrite(jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
+        edit = Edit(Graph(jaxpr))
+        for index, eqn in enumerate(jaxpr.eqns):
+            if eqn.primitive.name in ("pvary", "psum_invariant") and axes & {*eqn.params["axes"]}:
+                edit.replace([index], _local_form(eqn, axes), eqn.invars, eqn.outvars)
+        return edit.finish()
+
+    return descend(branch, rewrite) if axes else branch
+
+
+def _local_form(eqn: JaxprEqn, axes: Axes) -> FlatFunction:
+    def run(value: Any) -> list[Any]:
+        if others := tuple(axis for axis in eqn.params["axes"] if axis not in axes):
+            [value] = compat.bind(eqn, [value], axes=others)
+        return [_retype(value, axes, compat.varying_axes(eqn.outvars[0].aval))]
+
+    return run
+
+
+def rule_sums_a_gradient(eqn: JaxprEqn, axes: Axes) -> bool:
+    """Whether a custom derivative makes a value that differs between devices of a shared one."""
+    if eqn.primitive.name not in primitives.CUSTOM_DERIVATIVES | primitives.CUSTOM_VJPS:
+        return False
+    results = filter(is_array, eqn.outvars)
+    varying = axes & {axis for var in results for axis in compat.varying_axes(var.aval)}
+    return any(is_shared(var.aval, varying) for var in variables(eqn.invars))
+
+
+def is_shared(aval: Any, axes: Axes) -> bool:
+    """Whether the value has a gradient, which would be summed over one of the axes."""
+    return compat.has_tangent(aval) and not axes <= compat.varying_axes(aval)

@@ -1,0 +1,279 @@
+"""A two-way `cond` that stays cheap and right under the transformations that come after it.
+
+`lax.cond` under `grad` stores the residuals of both branches. Under a `vmap` over its predicate it
+gives each row a copy of every operand: weights are multiplied, and `rbg` keys draw other bits. And
+where the predicate differs between devices, its gradient hangs. This primitive is a `cond` to every
+pass and to XLA, with rules of its own for those cases. Its branches must be pure.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, primitives
+from jax.interpreters import ad
+
+from jaxfuse import compat
+from jaxfuse.graph import purity
+from jaxfuse.graph.convolutions import with_fast_convolutions
+from jaxfuse.graph.divergence import localized, vary_operands, without_communication
+from jaxfuse.graph.primitives import CUSTOM_VJPS
+from jaxfuse.graph.propagation import propagate
+from jaxfuse.graph.splicing import FlatFunction, cast_like, with_jvp, zeros
+
+
+@dataclasses.dataclass(frozen=True)
+class Derivative:
+    """How a switch is differentiated.
+
+    Attributes:
+        recomputes: Whether the backward pass runs the branch again, or reads its residuals.
+        guarded: Whether rows of a `vmap` that skip a branch get exact zeros from it, as under
+            `lax.cond`. Otherwise they get zero times its slope, as under `jnp.where`.
+    """
+
+    recomputes: bool
+    guarded: bool
+
+
+def switch(
+    pred: Any, branches: Sequence[FlatFunction], operands: Sequence[Any], derivative: Derivative
+) -> list[Any]:
+    """`branches[pred](*operands)`."""
+    axes = compat.varying_axes(jax.typeof(pred))
+    avals = [jax.typeof(operand) for operand in operands]
+    traced = [compat.trace(branch, avals) for branch in branches]
+    # What the branches close over becomes an operand, so that transformations reach it.
+    closed_over = {id(const): const for each in traced for const in each.consts}
+    operands = [*closed_over.values(), *operands]
+    results = [joined(*pair) for pair in zip(*(each.out_avals for each in traced), strict=True)]
+
+    def opened(branch: ClosedJaxpr) -> FlatFunction:
+        def run(*args: Any) -> list[Any]:
+            consts = map(dict(zip(closed_over, args)).get, map(id, branch.consts))
+            outs = compat.eval_jaxpr(branch.jaxpr, [*consts], *args[len(closed_over) :])
+            return list(map(cast_like, outs, results))
+
+        return localized(run, [jax.typeof(operand) for operand in operands], axes)
+
+    varying = vary_operands(operands, axes)
+    sides = (compat.trace(opened(each), [jax.typeof(x) for x in varying]) for each in traced)
+    return _bind(pred, [without_communication(side, axes) for side in sides], varying, derivative)
+
+
+def joined(first: Any, second: Any) -> Any:
+    """The type that the results of both branches can be cast to."""
+    return first.update(
+        weak_type=first.weak_type and second.weak_type,
+        manual_axis_type=first.mat.update(varying=first.mat.varying | second.mat.varying),
+    )
+
+
+def _bind(
+    pred: Any, branches: Sequence[ClosedJaxpr], operands: Sequence[Any], derivative: Derivative
+) -> list[Any]:
+    index = lax.convert_element_type(pred, jnp.int32)
+    branches = tuple(with_fast_convolutions(each, everywhere=True) for each in branches)
+    return switch_p.bind(index, *operands, branches=branches, derivative=derivative)
+
+
+class _Linearized:
+    """A branch in two parts: one yields its results and residuals, the other its tangents."""
+
+    def __init__(self, branch: ClosedJaxpr, moved: Sequence[bool]) -> None:
+        self._linear: Any = None
+
+        def forward(*args: Any) -> list[Any]:
+            varied = itertools.compress(args, moved)
+            results, linear = jax.linearize(_function_of(branch, args, moved), *varied)
+            residuals, self._linear = jax.tree.flatten(linear)
+            return [*results, *residuals]
+
+        self.forward = compat.trace(forward, branch.in_avals)
+        self.count = len(branch.out_avals)
+        residuals = self.forward.jaxpr.outvars[self.count :]
+        # Residuals that are operands are not copied.
+        operands = {id(var): at for at, var in enumerate(self.forward.jaxpr.invars)}
+        self._sources = [operands.get(id(atom)) for atom in residuals]
+        self._is_stored = [source is None for source in self._sources]
+        self.stored = [atom.aval for atom in itertools.compress(residuals, self._is_stored)]
+        types = [aval.to_tangent_aval() for aval in itertools.compress(branch.in_avals, moved)]
+        fixed = [atom.aval for atom in residuals]
+        self._tangents = compat.trace(
+            lambda *args: self._linear.unflatten(args[: len(fixed)])(*args[len(fixed) :]),
+            [*fixed, *types],
+        )
+        self.moves = list(map(bool, propagate(self._tangents, [0] * len(fixed) + [1] * len(types))))
+
+    def run(self, *operands: Any) -> tuple[list[Any], list[Any]]:
+        outs = jaxpr_as_fun(self.forward)(*operands)
+        return outs[: self.count], list(itertools.compress(outs[self.count :], self._is_stored))
+
+    def tangents(self, operands: Sequence[Any], stored: Sequence[Any], *tangents: Any) -> list[Any]:
+        given = iter(stored)
+        residuals = [next(given) if at is None else operands[at] for at in self._sources]
+        return jaxpr_as_fun(self._tangents)(*residuals, *tangents)
+
+
+def _jvp(
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    branches: Sequence[ClosedJaxpr],
+    derivative: Derivative,
+) -> tuple[list[Any], list[Any]]:
+    """One switch for the results, by the forward rules of custom derivatives, and one that is linear."""
+    index, *operands = primals
+    moved = [not isinstance(tangent, ad.Zero) for tangent in tangents[1:]]
+    sides = [_Linearized(branch, moved) for branch in branches]
+    moves = [any(pair) for pair in zip(*(side.moves for side in sides))]
+    keeping = [] if derivative.recomputes else sides
+
+    def forward(side: _Linearized) -> list[Any]:
+        results, stored = side.run(*operands)
+        slots = (stored if each is side else map(zeros, each.stored) for each in keeping)
+        return [*results, *itertools.chain(*slots)]
+
+    outs = iter(switch(index, [_pruned(forward, side) for side in sides], [], derivative))
+    results = [next(outs) for _ in moves]
+    kept = {side: [next(outs) for _ in side.stored] for side in keeping}
+
+    def linear(side: _Linearized) -> list[Any]:
+        def from_residuals(*stored: Any) -> list[Any]:
+            given = itertools.compress(tangents[1:], moved)
+            return list(itertools.compress(side.tangents(operands, stored, *given), moves))
+
+        if derivative.recomputes:
+            return from_residuals(*side.run(*operands)[1])
+        axes = compat.varying_axes(jax.typeof(index))
+        return list(localized(from_residuals, side.stored, axes)(*kept[side]))
+
+    linears = [_pruned(linear, side) for side in sides]
+    moving = iter(switch(index, linears, [], derivative) if any(moves) else ())
+    none = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
+    return results, [next(moving) if each else zero for each, zero in zip(moves, none)]
+
+
+def _transpose(
+    cotangents: Sequence[Any],
+    index: Any,
+    *operands: Any,
+    branches: Sequence[ClosedJaxpr],
+    derivative: Derivative,
+) -> list[Any]:
+    linear = [ad.is_undefined_primal(operand) for operand in operands]
+    # An unused result gets no cotangent: a zero could meet an infinite slope.
+    used = [not isinstance(cotangent, ad.Zero) for cotangent in cotangents]
+    if not any(used):
+        return [None] * (1 + len(operands))
+
+    def pull_back(branch: ClosedJaxpr) -> list[Any]:
+        results = list(itertools.compress(branch.jaxpr.outvars, used))
+        needed = compat.without_dead_code(compat.rebuild(branch, branch.eqns, results))
+        fun = _function_of(needed, operands, linear)
+        types = map(zeros, itertools.compress(branch.in_avals, linear))
+        return list(jax.linear_transpose(fun, *types)([*itertools.compress(cotangents, used)]))
+
+    gradients = iter(switch(index, [_pruned(pull_back, each) for each in branches], [], derivative))
+    return [None, *(next(gradients) if each else None for each in linear)]
+
+
+def _pruned(fun: Any, *args: Any) -> FlatFunction:
+    """`fun(*args)` as a branch that closes over no more than it needs."""
+    return lambda: jaxpr_as_fun(compat.without_dead_code(compat.trace(lambda: fun(*args), [])))()
+
+
+def _function_of(jaxpr: ClosedJaxpr, args: Sequence[Any], chosen: Sequence[bool]) -> FlatFunction:
+    """`jaxpr` as a function of the chosen arguments alone."""
+
+    def function(*values: Any) -> list[Any]:
+        given = iter(values)
+        return jaxpr_as_fun(jaxpr)(*(next(given) if own else x for x, own in zip(args, chosen)))
+
+    return function
+
+
+def _batch(
+    axis: Any,
+    args: Sequence[Any],
+    dims: Sequence[int | None],
+    *,
+    branches: Sequence[ClosedJaxpr],
+    derivative: Derivative,
+) -> tuple[list[Any], list[int | None]]:
+    if dims[0] is not None:
+        index = compat.row_type(jax.typeof(args[0]), axis)
+        both = compat.trace(_both_sides(branches, derivative), [index, *branches[0].in_avals])
+        batched, found = compat.batch_jaxpr(both, axis, tuple(dims))
+        return jaxpr_as_fun(batched)(*args), list(found)
+    sides = [compat.batch_jaxpr(branch, axis, tuple(dims[1:])) for branch in branches]
+    wanted = [a if b is None else b for a, b in zip(*(found for _, found in sides))]
+
+    def aligned(side: ClosedJaxpr, found: Sequence[int | None], *operands: Any) -> list[Any]:
+        results = jaxpr_as_fun(side)(*operands)
+        return [compat.move_rows(axis, *each) for each in zip(found, wanted, results)]
+
+    rows = [functools.partial(aligned, *side) for side in sides]
+    return switch(args[0], rows, args[1:], derivative), wanted
+
+
+def _both_sides(branches: Sequence[ClosedJaxpr], derivative: Derivative) -> FlatFunction:
+    """A switch as a select, for a `vmap` whose rows choose differently."""
+    sides = list(map(jaxpr_as_fun, branches))
+    if derivative.recomputes:
+        sides = list(map(jax.checkpoint, sides))
+
+    def chosen(index: Any, cases: Any) -> list[Any]:
+        return [select(index, *pair) for pair in zip(*cases)]
+
+    def unguarded(index: Any, *operands: Any) -> list[Any]:
+        return chosen(index, (side(*operands) for side in sides))
+
+    def guarded(index: Any, *operands: Any) -> list[Any]:
+        return chosen(index, (f(*guard(index == at, operands)) for at, f in enumerate(sides)))
+
+    def jvp(primals: Sequence[Any], moved: Sequence[bool], tangents: Sequence[Any]) -> Any:
+        """Only the tangents get a copy for each row, so the rows still share the weights."""
+        index, *operands = primals
+        traced = [compat.trace(side, branches[0].in_avals) for side in sides]
+        flags = (compat.jvp_jaxpr(each, moved[1:], False)[1] for each in traced)
+        moves = [any(pair) for pair in zip(*flags)]
+        cases = []
+        for at, each in enumerate(traced):
+            masked = (select(index == at, zeros(jax.typeof(t)), t) for t in tangents)
+            cases.append(
+                jaxpr_as_fun(compat.jvp_jaxpr(each, moved[1:], moves)[0])(*operands, *masked)
+            )
+        return chosen(index, cases), moves
+
+    if not derivative.guarded:
+        return unguarded
+    # JAX can't batch the tangent of a custom VJP, and traces a rule after the axis has lost its name.
+    inner = (e for each in branches for eqn in each.eqns for e in purity.contents(eqn, rules=True))
+    manual = {*jax.sharding.get_abstract_mesh().manual_axes}
+    names_rows = any(compat.named_axes(branch) - manual for branch in branches)
+    late = not names_rows and not any(eqn.primitive.name in CUSTOM_VJPS for eqn in inner)
+    return with_jvp(unguarded, jvp) if late else guarded
+
+
+def select(pred: Any, on_false: Any, on_true: Any) -> Any:
+    """`jnp.where` on a scalar, for any dtype, that keeps weak types."""
+    return lax.select_n(pred.astype(bool), on_false, on_true)
+
+
+def guard(taken: Any, operands: Sequence[Any]) -> list[Any]:
+    """The operands, with no derivative unless `taken` holds."""
+    return [
+        select(taken, lax.stop_gradient(x), x) if compat.has_tangent(jax.typeof(x)) else x
+        for x in operands
+    ]
+
+
+switch_p = compat.variant_of(primitives.cond_p, "derivative", batch=_batch)
+ad.primitive_jvps[switch_p] = _jvp
+ad.primitive_transposes[switch_p] = _transpose
