@@ -33,10 +33,13 @@ def opened(side: ClosedJaxpr) -> ClosedJaxpr:
 
 def run_sides(pred: Any, sides: Sequence[ClosedJaxpr], recomputes: bool) -> list[Any]:
     """`sides[pred]`, by a switch if they are pure, else by a `cond` that JAX differentiates."""
-    if all(map(_suits_switch, sides)):
-        return switch(pred, list(map(jaxpr_as_fun, sides)), [], Derivative(recomputes, True))
-    axes = compat.varying_axes(jax.typeof(pred))
     inputs = {id(const): const for side in sides for const in side.consts}
+    # A ref that only a backward rule uses is a residual, which not every JAX's `cond` can return.
+    has_refs = any(isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in inputs.values())
+    if all(_suits_switch(side, rules=not has_refs) for side in sides):
+        derivative = Derivative(recomputes and not has_refs, guarded=True)
+        return switch(pred, list(map(jaxpr_as_fun, sides)), [], derivative)
+    axes = compat.varying_axes(jax.typeof(pred))
     operands = vary_operands([*inputs.values()], axes)
     results = [joined(*pair) for pair in zip(*(side.out_avals for side in sides), strict=True)]
 
@@ -53,14 +56,14 @@ def run_sides(pred: Any, sides: Sequence[ClosedJaxpr], recomputes: bool) -> list
     return lax.cond(pred, branch(sides[1]), branch(sides[0]), *operands)
 
 
-def _suits_switch(side: ClosedJaxpr) -> bool:
-    avals = [jax.typeof(const) for const in side.consts]
-    if not all(isinstance(aval, compat.ShapedArray) for aval in (*avals, *side.out_avals)):
+def _suits_switch(side: ClosedJaxpr, rules: bool) -> bool:
+    avals = [*map(jax.typeof, side.consts), *side.out_avals]
+    if not all(isinstance(aval, compat.ShapedArray | jax.ref.AbstractRef) for aval in avals):
         return False
     # The checker would take a draw that is recomputed for a key that is used twice.
     if jax.config.jax_debug_key_reuse and any(map(purity.is_key, side.jaxpr.constvars)):
         return False
-    return not any(purity.impurity(eqn, rules=True) for eqn in side.eqns)
+    return not any(purity.impurity(eqn, rules) for eqn in side.eqns)
 
 
 def on_its_own(branch: FlatFunction, inputs: Sequence[Any], axes: Axes) -> FlatFunction:

@@ -87,23 +87,22 @@ class _Linearized:
 
     def __init__(self, branch: ClosedJaxpr, moved: Sequence[bool]) -> None:
         self._linear: Any = None
+        # For each residual, the operand that it is, if any. Those are not copied.
+        self._sources: list[int | None] = []
+        fixed: list[Any] = []
 
         def forward(*args: Any) -> list[Any]:
             varied = itertools.compress(args, moved)
             results, linear = jax.linearize(_function_of(branch, args, moved), *varied)
             residuals, self._linear = jax.tree.flatten(linear)
-            return [*results, *residuals]
+            operands = {id(arg): at for at, arg in enumerate(args)}
+            self._sources += [operands.get(id(each)) for each in residuals]
+            fixed.extend(map(jax.typeof, residuals))
+            return [*results, *(x for x, at in zip(residuals, self._sources) if at is None)]
 
-        self.forward = compat.trace(forward, branch.in_avals)
-        self.count = len(branch.out_avals)
-        residuals = self.forward.jaxpr.outvars[self.count :]
-        # Residuals that are operands are not copied.
-        operands = {id(var): at for at, var in enumerate(self.forward.jaxpr.invars)}
-        self._sources = [operands.get(id(atom)) for atom in residuals]
-        self._is_stored = [source is None for source in self._sources]
-        self.stored = [atom.aval for atom in itertools.compress(residuals, self._is_stored)]
+        self._forward, self._count = compat.trace(forward, branch.in_avals), len(branch.out_avals)
+        self.stored = self._forward.out_avals[self._count :]
         types = [aval.to_tangent_aval() for aval in itertools.compress(branch.in_avals, moved)]
-        fixed = [atom.aval for atom in residuals]
         self._tangents = compat.trace(
             lambda *args: self._linear.unflatten(args[: len(fixed)])(*args[len(fixed) :]),
             [*fixed, *types],
@@ -111,8 +110,8 @@ class _Linearized:
         self.moves = list(map(bool, propagate(self._tangents, [0] * len(fixed) + [1] * len(types))))
 
     def run(self, *operands: Any) -> tuple[list[Any], list[Any]]:
-        outs = jaxpr_as_fun(self.forward)(*operands)
-        return outs[: self.count], list(itertools.compress(outs[self.count :], self._is_stored))
+        outs = jaxpr_as_fun(self._forward)(*operands)
+        return outs[: self._count], outs[self._count :]
 
     def tangents(self, operands: Sequence[Any], stored: Sequence[Any], *tangents: Any) -> list[Any]:
         given = iter(stored)
@@ -208,6 +207,8 @@ def _batch(
 ) -> tuple[list[Any], list[int | None]]:
     if dims[0] is not None:
         index = compat.row_type(jax.typeof(args[0]), axis)
+        if axis.spmd_name:  # Not every JAX can batch a `checkpoint` over a mesh axis.
+            derivative = dataclasses.replace(derivative, recomputes=False)
         both = compat.trace(_both_sides(branches, derivative), [index, *branches[0].in_avals])
         batched, found = compat.batch_jaxpr(both, axis, tuple(dims))
         return jaxpr_as_fun(batched)(*args), list(found)
