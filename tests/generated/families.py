@@ -157,6 +157,16 @@ def special_values(draw):
     return draw.program(layers, tuple(stack), dtype="float32")
 
 
+def derivatives(draw):
+    """Custom rules, which run only once a gradient is taken outside."""
+    tables = ops.CUSTOM, ops.EFFECTS
+    if draw.chance(0.35):
+        return draw.program(draw.gated(BLOCKS, tables, [CALLS]), draw.stack(Grad(), grad=0))
+    name = draw.choice(["SelectToCond"] * 3 + ["TileRows", "SafeWhere"])
+    stack = draw.stack(draw.fuse(draw.forced(name)), Grad(draw.chance(0.5)), grad=0.05)
+    return draw.program(draw.gated(GATES, tables, [CALLS, LOOPS]), stack)
+
+
 def keys(draw):
     tables = ops.RANDOM, ops.RANDOM, ops.ROWWISE
     if draw.chance(0.5):
@@ -250,7 +260,11 @@ _COMMUNICATING = ops.COLLECTIVES, ops.COLLECTIVES, ops.COLLECTIVES, ops.PER_DEVI
 
 def _in_shards(draw, mesh, stack, tables, late_fuse=0.6):
     """A gate or a block, under `stack` and perhaps a gradient."""
-    stack, is_block = list(stack), draw.chance(0.35)
+    stack, is_block = list(stack), draw.chance(0.4)
+    if is_block and draw.chance(0.6):
+        # A block sums the gradient of shared weights itself. A gate is declined if it reads them.
+        shared = lambda shard: shard._replace(own=tuple(set(shard.own) - {"params"}))
+        stack = [shared(each) if type(each) is Shard else each for each in stack]
     if draw.chance(0.2):
         explicit = draw.choice([mesh.names, mesh.names[:1], mesh.names[-1:]])
         if not any(type(each) is Vmap and each.spmd_axis_name for each in stack):
@@ -291,14 +305,14 @@ def partly_manual(draw):
 
 def nested_manual(draw):
     mesh = _mesh(draw, (2, 2))._replace(ambient=True)
-    stack = draw.shard(("m",), checks=0.35), draw.shard(checks=0.8)
+    stack = draw.shard(("m",), checks=0.3), draw.shard(checks=0.85)
     return _in_shards(draw, mesh, stack, (*_COMMUNICATING[1:4], ["psum", "pmean"]), late_fuse=0.8)
 
 
 def rows_on_devices(draw):
     """A `vmap` inside a `shard_map`, or outside it and over an axis of the mesh."""
     tables = ["reordered"], ["reordered"], ops.ROWWISE, draw.choice([ops.COLLECTIVES, ops.CUSTOM])
-    if draw.chance(0.35):
+    if draw.chance(0.25):
         stack = draw.shard(checks=0.85, idle=("m",)), draw.vmap()._replace(spmd_axis_name="m")
         return _in_shards(draw, _mesh(draw, (2, 2)), stack, tables)
     stack = draw.vmap("rows" if draw.chance(0.2) else None), draw.shard(checks=0.85)
@@ -346,7 +360,7 @@ def reductions(draw):
 
 
 def donating(draw):
-    mesh = Mesh((4,), w=draw.choice([(), ("d",)])) if draw.chance(0.5) else None
+    mesh = Mesh((4,), w=draw.choice([(), ("d",)])) if draw.chance(0.35) else None
     tie = draw.choice(["other", "other", "state"])
     call = lambda: donation.Call(draw.chance(0.5), draw.choice([tie, tie, "none"]))
     # The runtime loses an array that it refuses only now and then.
@@ -358,10 +372,18 @@ def donating(draw):
 
 # Each family's share of a run, in parts of 1,000.
 _SHARES = {
-    **{gates: 210, special_values: 90, keys: 70, named_axes: 80, blocks: 110, tiles: 120},
+    **{
+        gates: 180,
+        derivatives: 60,
+        special_values: 90,
+        keys: 70,
+        named_axes: 80,
+        blocks: 110,
+        tiles: 120,
+    },
     **{masks: 50, memory: 60, several: 30, defaults: 10, kernels: 3, convolutions: 7},
     **{manual: 30, partly_manual: 20, nested_manual: 25, rows_on_devices: 45},
-    **{sharded: 20, reductions: 10, donating: 10},
+    **{sharded: 20, reductions: 10, donating: 15},
 }
 FAMILIES = {family.__name__: family for family in _SHARES}
 

@@ -1,6 +1,6 @@
 """The programs that plain JAX is known to reject. They are drawn again."""
 
-from generated.operations import RANDOM
+from generated.operations import COLLECTIVES, RANDOM
 from generated.transformations import Grad, Scan, Shard, Vmap
 from generated.updates import Accumulate, Train
 from generated.wrappers import BLOCKS, BRANCHING, LOOPS, flattened
@@ -37,4 +37,23 @@ def _has_residuals_of_nested_shards(program):
     return nested and _derivatives_outside(program, lambda each: isinstance(each, Shard))
 
 
-_RULES = _reuses_its_key, _backward_rule_outlives_its_axis, _has_residuals_of_nested_shards
+def _transposes_a_half_checked_collective(program):
+    half_checked = [shard.check_vma for shard in program.each(Shard)] == [False, True]
+    return half_checked and program.has(COLLECTIVES) and program.each(_DERIVATIVES)
+
+
+def _batches_a_cond_over_the_mesh(program):
+    """Under `spmd_axis_name`, a `cond` mistypes what isn't batched."""
+    spread = [vmap for vmap in program.each(Vmap) if vmap.spmd_axis_name]
+    if not spread or not program.has(BLOCKS) or program.may_diverge:
+        return False
+    return program.has({"reordered"}) or ("flags" not in spread[0].over and program.each(Grad))
+
+
+_RULES = (
+    _batches_a_cond_over_the_mesh,
+    _reuses_its_key,
+    _backward_rule_outlives_its_axis,
+    _has_residuals_of_nested_shards,
+    _transposes_a_half_checked_collective,
+)
