@@ -144,8 +144,9 @@ def _apply(eqn, args):
     if name == "while":
         tested, fixed = eqn.params["cond_nconsts"], len(args) - len(eqn.outvars)
         carry = args[fixed:]
-        while evaluate(eqn.params["cond_jaxpr"], args[:tested] + carry)[0]:
-            carry = evaluate(eqn.params["body_jaxpr"], args[tested:fixed] + carry)
+        while np.any(goes := evaluate(eqn.params["cond_jaxpr"], args[:tested] + carry)[0]):
+            new = evaluate(eqn.params["body_jaxpr"], args[tested:fixed] + carry)
+            carry = [_by_row(goes, *pair) for pair in zip(new, carry)] if np.ndim(goes) else new
         return carry
     if name == "cond":
         return evaluate(bodies(eqn)[int(args[0])], args[1:])
@@ -163,6 +164,11 @@ def _apply(eqn, args):
     results = _IN_NUMPY[name](*widened, **eqn.params)
     results = results if eqn.primitive.multiple_results else [results]
     return [np.asarray(result, dtypes[-1]) for result in results]
+
+
+def _by_row(goes, new, old):
+    """Under `vmap`, each row of a loop stops by itself."""
+    return np.where(*map(np.transpose, (goes, new, old))).T
 
 
 def _numpy_dtype(atom):

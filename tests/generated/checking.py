@@ -232,13 +232,15 @@ def check(program, in_reference=lambda running: None):
         for flags in FLAGS if reads_flags else FLAGS[1:2]:
             comparison.compare(subject, program.inputs(flags))
         if program.compiled and program.has(CONVOLUTIONS) and not program.mesh:
-            _check_layouts(program, subject)
+            _check_layouts(comparison, subject)
     how = ["compiled" if program.compiled else "interpreted", *["on a mesh"] * bool(program.mesh)]
     return {"checked", *how, *tags}
 
 
-def _check_layouts(program, subject):
+def _check_layouts(comparison, subject):
     """A CPU is fast in one layout, which XLA chooses by itself only outside loops and branches."""
+    program = comparison.program
     if not (program.has(LOOPS | BRANCHING) or program.each(Scan)):
-        slow = subject.layouts() - {_FAST_LAYOUT}
+        flat = comparison.reference("open" if program.has(BLOCKS) else "plain")
+        slow = subject.layouts() - flat.layouts() - {_FAST_LAYOUT}
         assert not slow, f"convolutions in the layouts {sorted(slow)}"

@@ -15,11 +15,12 @@ UPDATES = {
     "follow": lambda leaf, other, table: 0.5 * leaf + other,
     "closed_over": lambda leaf, other, table: leaf * table,
 }
+# None is like `other` and depends on it, which would make that a state too.
 METRICS = {
     "none": lambda leaf, other, table: None,
-    "scalar": lambda leaf, other, table: (leaf * other).sum(),
-    "like_state": lambda leaf, other, table: other * leaf.max(),
-    "closed_over": lambda leaf, other, table: table * (other + leaf.max()),
+    "scalar": lambda leaf, other, table: (leaf * other).max(),
+    "like_state": lambda leaf, other, table: 2 * leaf,
+    "closed_over": lambda leaf, other, table: leaf - table,
 }
 
 
@@ -40,12 +41,13 @@ class Donating(NamedTuple):
 
 def check_donation(case):
     rng = np.random.default_rng(0)
-    table, other, *leaves = rng.normal(size=(2 + len(case.updates), 4, 4)).astype(np.float32)
+    # JAX embeds a small constant, and passes a large one as an argument.
+    table, other, *leaves = rng.normal(size=(2 + len(case.updates), 64, 64)).astype(np.float32)
     where = case.mesh and jax.NamedSharding(case.mesh.made(), P(*case.mesh.w))
 
     def step(state, other, trains, table):
         if not trains:
-            return other.sum()
+            return other.max()
         new = [UPDATES[name](leaf, other, table) for name, leaf in zip(case.updates, state)]
         return METRICS[case.metric](state[0], other, table), new
 

@@ -57,7 +57,8 @@ class Draw(random.Random):
 
     def work(self, tables, around=()):
         """A product with weights, and one or two other layers."""
-        layers = [Layer("dense", self.randrange(2)), self.layer(tables, around)]
+        product = self.choice(["dense", "dense", "bounded"])
+        layers = [Layer(product, self.randrange(2)), self.layer(tables, around)]
         layers += [self.layer(tables)] * self.chance(0.15)
         self.shuffle(layers)
         return tuple(layers)

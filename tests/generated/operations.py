@@ -63,6 +63,7 @@ def _finite_or_half(h, s):
 
 ROWWISE = {
     "dense": lambda h, s: lax.tanh(lax.dot(h, s.w)),
+    "bounded": lambda h, s: lax.dot(h, lax.tanh(s.w)),
     "affine": lambda h, s: h @ s.w.T + s.b,
     "columns": _on_columns,
     "scale": lambda h, s: jnp.sin(h * s.b + s.params["t"]),
