@@ -19,6 +19,7 @@ from jax._src.lax.control_flow import conditionals
 from jax._src.lib import _jax
 from jax._src.lib.mlir import ir
 from jax._src.sharding_impls import UnspecifiedValue
+from jax._src.state import discharge
 from jax._src.state.types import ReadEffect
 from jax._src.util import weakref_lru_cache
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
@@ -167,8 +168,11 @@ def variant_of(base: Primitive, *own_params: str, batch: Callable[..., Any]) -> 
     variant.is_high, variant.to_lojax = inherited(base.is_high), inherited(base.to_lojax)
     mlir.register_lowering(variant, mlir.lower_fun(inherited(base.bind), base.multiple_results))
     batching.fancy_primitive_batchers[variant] = batch
-    partitioning = getattr(core, "decompose_partition_rules", {})
-    tables: list[Any] = [core.custom_typechecks, pe.dce_rules, checkify.error_checks, partitioning]
+    tables: list[Any] = [
+        *(core.custom_typechecks, pe.dce_rules, checkify.error_checks, discharge._discharge_rules),
+        getattr(discharge, "_partial_discharge_rules", {}),
+        getattr(core, "decompose_partition_rules", {}),
+    ]
     for table in tables:
         if base in table:
             table[variant] = inherited(table[base])
