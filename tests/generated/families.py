@@ -312,11 +312,15 @@ def nested_manual(draw):
 
 def rows_on_devices(draw):
     """A `vmap` inside a `shard_map`, or outside it and over an axis of the mesh."""
-    tables = ["reordered"], ["reordered"], ops.ROWWISE, draw.choice([ops.COLLECTIVES, ops.CUSTOM])
+    shared = ["reordered", "bounded"]
+    tables = shared, shared, ops.ROWWISE, draw.choice([ops.COLLECTIVES, ops.CUSTOM])
     if draw.chance(0.25):
         stack = draw.shard(checks=0.85, idle=("m",)), draw.vmap()._replace(spmd_axis_name="m")
         return _in_shards(draw, _mesh(draw, (2, 2)), stack, tables)
-    stack = draw.vmap("rows" if draw.chance(0.2) else None), draw.shard(checks=0.85)
+    rows, shard = draw.vmap("rows" if draw.chance(0.2) else None), draw.shard(checks=0.85)
+    if draw.chance(0.6):
+        rows, shard = rows._replace(over=("x", "flags")), shard._replace(own=("flags", "params"))
+    stack = rows, shard
     return _in_shards(draw, _mesh(draw, (2,)), stack, tables, late_fuse=0.3)
 
 
@@ -368,7 +372,7 @@ def donating(draw):
     last = donation.Call(True, tie, times=30 if mesh else 2)
     calls = *draw.some(1, 2, call), last, donation.Call(True)
     leaves = draw.some(1, 3, lambda: draw.name(donation.UPDATES))
-    return donation.Donating(leaves, draw.name(donation.METRICS), calls, mesh)
+    return donation.Donating(leaves, draw.name(donation.METRICS, ["closed_over"]), calls, mesh)
 
 
 # Each family's share of a run, in parts of 1,000.
@@ -383,7 +387,7 @@ _SHARES = {
         tiles: 120,
     },
     **{masks: 50, memory: 60, several: 30, defaults: 10, kernels: 3, convolutions: 7},
-    **{manual: 30, partly_manual: 20, nested_manual: 25, rows_on_devices: 45},
+    **{manual: 30, partly_manual: 20, nested_manual: 25, rows_on_devices: 55},
     **{sharded: 20, reductions: 10, donating: 15},
 }
 FAMILIES = {family.__name__: family for family in _SHARES}
