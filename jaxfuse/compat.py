@@ -1,42 +1,53 @@
 """Everything that JAX keeps private or moves between versions.
 
-No other module imports `jax._src` or looks at a version.
+No other module imports `jax._src` or looks at a version, but for `dispatch.private`.
 """
 
 import contextlib
-import dataclasses
-import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jax._src import checkify, config, core, effects, pjit, source_info_util, stages, tree_util
+from jax._src import checkify, config, core, effects
 from jax._src import shard_map as shard_map_lib
-from jax._src.interpreters import ad, batching, mlir, pxla
+from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import conditionals
-from jax._src.lib import _jax
-from jax._src.lib.mlir import ir
 from jax._src.sharding_impls import UnspecifiedValue
+from jax._src.source_info_util import Transform, user_frames
 from jax._src.state import discharge
 from jax._src.state.types import ReadEffect
 from jax._src.util import weakref_lru_cache
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
+from jax.extend import source_info_util
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Primitive,
+    Var,
+    check_jaxpr,
+    jaxprs_in_params,
+    mapped_aval,
+    new_jaxpr_eqn,
+    no_effects,
+    primitives,
+)
+from jax.interpreters import mlir
+from jax.interpreters.ad import zeros_like_aval
+from jax.interpreters.batching import fancy_primitive_batchers
+from jax.interpreters.partial_eval import dce_jaxpr, dce_rules
 from jax.sharding import Sharding
 
 JAX_VERSION: tuple[int, ...] = jax.__version_info__
 
 Atom: TypeAlias = Var | Literal
-ShapedArray = core.ShapedArray
-DropVar = core.DropVar
-eval_jaxpr = core.eval_jaxpr
+ShapedArray: Any = jax.core.ShapedArray
 jvp_jaxpr = ad.jvp_jaxpr
 # `batch_jaxpr` itself, and so `lax.cond`, loses the axes of an `spmd_axis_name`.
 batch_jaxpr = batching.batch_jaxpr2
 move_rows = batching.matchaxis
 without_hijax = pe.lower_jaxpr2
-is_symbolic_dim = core.is_symbolic_dim
 cache_by_jaxpr = weakref_lru_cache
 
 # XLA:CPU once dropped `optimization_barrier` before fusion, and then copies what a loop updates.
@@ -91,12 +102,12 @@ def detached(
 
 def without_dead_code(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """Drops unused work, in sub-jaxprs too. The inputs and outputs stay."""
-    pruned, _ = pe.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.jaxpr.outvars), instantiate=True)
+    pruned, _ = dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.jaxpr.outvars), instantiate=True)
     return jaxpr if pruned is jaxpr.jaxpr else ClosedJaxpr(pruned, jaxpr.consts)
 
 
 def check_types(jaxpr: ClosedJaxpr) -> None:
-    core.check_jaxpr(jaxpr.jaxpr)
+    check_jaxpr(jaxpr.jaxpr)
 
 
 def same_type(first: Any, second: Any) -> bool:
@@ -132,7 +143,7 @@ def has_tangent(aval: Any) -> bool:
 
 
 def zero_cotangent(value: Any) -> Any:
-    return ad.zeros_like_aval(jax.typeof(value).to_ct_aval())
+    return zeros_like_aval(jax.typeof(value).to_ct_aval())
 
 
 def generator_of(key_aval: Any) -> str:
@@ -141,7 +152,7 @@ def generator_of(key_aval: Any) -> str:
 
 def row_type(aval: Any, axis: Any) -> Any:
     """The type of one row of a value whose first dimension the `vmap` of this `axis` maps."""
-    row = core.mapped_aval(axis.size, 0, aval)
+    row = mapped_aval(axis.size, 0, aval)
     varying = row.mat.varying - {*(axis.spmd_name or ())}
     return row.update(manual_axis_type=row.mat.update(varying=varying))
 
@@ -150,7 +161,7 @@ def row_type(aval: Any, axis: Any) -> Any:
 
 
 def batching_rule(primitive: Primitive) -> Callable[..., Any]:
-    return batching.fancy_primitive_batchers[primitive]
+    return fancy_primitive_batchers[primitive]
 
 
 def variant_of(base: Primitive, *own_params: str, batch: Callable[..., Any]) -> Primitive:
@@ -167,9 +178,9 @@ def variant_of(base: Primitive, *own_params: str, batch: Callable[..., Any]) -> 
     variant.def_effectful_abstract_eval(inherited(base.abstract_eval))
     variant.is_high, variant.to_lojax = inherited(base.is_high), inherited(base.to_lojax)
     mlir.register_lowering(variant, mlir.lower_fun(inherited(base.bind), base.multiple_results))
-    batching.fancy_primitive_batchers[variant] = batch
+    fancy_primitive_batchers[variant] = batch
     tables: list[Any] = [
-        *(core.custom_typechecks, pe.dce_rules, checkify.error_checks, discharge._discharge_rules),
+        *(core.custom_typechecks, dce_rules, checkify.error_checks, discharge._discharge_rules),
         getattr(discharge, "_partial_discharge_rules", {}),
         getattr(core, "decompose_partition_rules", {}),
     ]
@@ -184,7 +195,7 @@ def variant_of(base: Primitive, *own_params: str, batch: Callable[..., Any]) -> 
 
 def held_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
     """Every jaxpr among the parameters, also those that are no ordinary programs."""
-    return list(core.jaxprs_in_params(eqn.params))
+    return list(jaxprs_in_params(eqn.params))
 
 
 def rules_of(eqn: JaxprEqn) -> Any:
@@ -236,7 +247,7 @@ def with_bodies(eqn: JaxprEqn, params: Mapping[str, Any]) -> JaxprEqn:
     """`eqn` with rewritten sub-jaxprs in `params`, and the effects that they now have."""
 
     def free_effects(params: Mapping[str, Any]) -> set[Any]:
-        found = {e for body in core.jaxprs_in_params(params) for e in body.effects}
+        found = {e for body in jaxprs_in_params(params) for e in body.effects}
         found = {e for e in found if not isinstance(e, effects.JaxprInputEffect)}
         if eqn.primitive is shard_map_lib.shard_map_p:
             return set(core.filter_named_axis_effects(found, params["mesh"].axis_names))
@@ -250,7 +261,7 @@ def constants_eqn(jaxpr: ClosedJaxpr, outvars: Sequence[Var]) -> JaxprEqn:
     """An equation that yields the constants of `jaxpr`, for bodies that can hold none."""
     holder = rebuild(jaxpr, [], outvars=jaxpr.jaxpr.constvars, invars=[])
     params = {"call_jaxpr": holder}
-    return core.new_jaxpr_eqn([], list(outvars), primitives.closed_call_p, params, core.no_effects)
+    return new_jaxpr_eqn([], list(outvars), primitives.closed_call_p, params, no_effects)
 
 
 def inlinable_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
@@ -402,22 +413,17 @@ def memory_space(aval: Any, sharding: Sharding | None) -> Any:
 def is_backward(eqn: JaxprEqn) -> bool:
     """Whether reverse-mode differentiation emitted the equation."""
     return any(
-        isinstance(entry, source_info_util.Transform) and entry.name == "transpose"
+        isinstance(entry, Transform) and entry.name == "transpose"
         for entry in eqn.source_info.name_stack.stack
     )
 
 
 def frames(traceback: Any) -> Iterator[tuple[str, int]]:
     """The file and line of each frame outside JAX, innermost first."""
-    return ((f.file_name, f.start_line) for f in source_info_util.user_frames(traceback))
+    return ((f.file_name, f.start_line) for f in user_frames(traceback))
 
 
-# jit. A `Call` is the seam between jit's tracing and its compiling and running.
-
-
-Tracer = core.Tracer
-# In place of what `Call.run` gives a `dispatcher`, so that it comes back for the next call too.
-NO_FAST_PATH = None, False
+# Calls
 
 
 def is_nested() -> bool:
@@ -451,172 +457,3 @@ def closed_over(jaxpr: ClosedJaxpr) -> list[jax.Array]:
 def key_buffer(keys: Any) -> jax.Array:
     """The array that holds PRNG keys. `jax.random.key_data` may copy it."""
     return keys._base_array
-
-
-@dataclasses.dataclass(frozen=True)
-class Program:
-    """What `jit` is to compile in place of the function that it traced."""
-
-    jaxpr: ClosedJaxpr
-    donated: tuple[bool, ...]
-    compiler_options: tuple[tuple[str, Any], ...]
-    # For each donated input, the output that takes its buffer. Empty leaves the choice to JAX.
-    aliases: tuple[tuple[int, int], ...] = ()
-
-
-class Call:
-    """One call of a jitted function, traced but neither compiled nor run."""
-
-    def __init__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._jitted, self._args, self._kwargs = jitted, args, kwargs
-        self._traced, self.leaves = pjit._infer_params(jitted._fun, jitted._jit_info, args, kwargs)
-        params = self._traced.params
-        self.name: str = params["name"]
-        self.keeps_unused: bool = params["keep_unused"]
-        self.in_tree, self.out_tree = self._traced.in_tree, self._traced.out_tree
-        self.program = Program(
-            params["jaxpr"], params["donated_invars"], params["compiler_options_kvs"]
-        )
-
-    # A jaxpr builds these lists anew on each access.
-    in_avals = functools.cached_property(lambda self: self.program.jaxpr.in_avals)
-    out_avals = functools.cached_property(lambda self: self.program.jaxpr.out_avals)
-
-    @functools.cached_property
-    def input_names(self) -> tuple[str, ...]:
-        return ("",) * len(self._traced.consts) + tuple(self._traced.arg_names)
-
-    @functools.cached_property
-    def in_shardings(self) -> tuple[Sharding | None, ...]:
-        """The stated sharding of each input, else the one that it is committed to."""
-
-        def committed(leaf: Any) -> Sharding | None:
-            placement = pjit.convert_to_metaty(leaf)
-            return placement.sharding if placement.committed else None
-
-        stated = self._traced.params["in_shardings"]
-        return tuple(_placed(s) or _placed(committed(x)) for s, x in zip(stated, self.leaves))
-
-    @functools.cached_property
-    def out_shardings(self) -> tuple[Sharding | None, ...]:
-        return tuple(_placed(s) for s in self._traced.params["out_shardings"])
-
-    @property
-    def states_every_sharding(self) -> bool:
-        return all(map(_placed, self._traced.params["in_shardings"])) and all(self.out_shardings)
-
-    def devices(self) -> tuple[Any, ...] | None:
-        """Where the call will run, or `None` if only an abstract mesh is known."""
-        inner = _inner_shardings(self.program.jaxpr.jaxpr)
-        shardings: list[Any] = [
-            s for s in (*self.in_shardings, *self.out_shardings, *inner) if _placed(s)
-        ]
-        if not (mesh := self._traced.params["ctx_mesh"]).empty:
-            shardings.append(jax.NamedSharding(mesh, jax.P()))
-        for sharding in shardings:
-            if sharding._is_concrete:
-                return tuple(sharding._device_assignment)
-        return None if shardings else (pxla.get_default_device(),)
-
-    def _params(self, program: Program) -> dict[str, Any]:
-        return self._traced.params | {
-            "jaxpr": program.jaxpr,
-            "donated_invars": program.donated,
-            "compiler_options_kvs": program.compiler_options,
-        }
-
-    def trace(self, program: Program) -> jax.stages.Traced:
-        placements = [pjit.convert_to_metaty(leaf) for leaf in self.leaves]
-        fields = [placements, self._params(program), self.in_tree, self.out_tree]
-        fields.append(self._traced.consts)
-        if "fun_sourceinfo" in inspect.signature(stages.Traced).parameters:
-            fields.append(self._jitted._jit_info.fun_sourceinfo)
-        traced = _AliasingTraced(*fields)
-        traced.aliases = dict(program.aliases)
-        return traced
-
-    def run(self, program: Program, leaves: Sequence[Any]) -> tuple[Any, Any]:
-        """The call's result, and what lets `dispatcher` repeat it without Python."""
-        if program.aliases:
-            self.trace(program).lower()  # Cached, so the run below finds its aliases set.
-        traced = self._traced._replace(params=self._params(program))
-        result, outputs, tree, inputs, jaxpr, executable, profiler, hoisted = pjit._run_python_pjit(
-            traced, list(leaves), self._jitted._fun, self._args, self._kwargs
-        )
-        rest = [profiler, hoisted]
-        if JAX_VERSION < (0, 12, 2):
-            rest.insert(0, jaxpr.consts)
-        fast_path = pjit._get_fastpath_data(executable, tree, inputs, outputs, jaxpr.effects, *rest)
-        return result, (fast_path, pjit._need_to_rebuild_with_fdo(profiler))
-
-
-@weakref_lru_cache
-def _inner_shardings(jaxpr: Jaxpr) -> tuple[Sharding, ...]:
-    """The distinct shardings on real devices that the equations state, at any depth."""
-    stated: list[Any] = []
-    for eqn in jaxpr.eqns:
-        for name in ("in_shardings", "out_shardings", "devices"):
-            stated += value if isinstance(value := eqn.params.get(name), tuple) else ()
-        stated.append(eqn.params.get("sharding"))
-        if isinstance(mesh := eqn.params.get("mesh"), jax.sharding.Mesh):
-            stated.append(jax.NamedSharding(mesh, jax.P()))
-        for body in core.jaxprs_in_params(eqn.params):
-            stated += _inner_shardings(body)
-    return tuple(dict.fromkeys(s for s in stated if _placed(s) and s._is_concrete))
-
-
-def _placed(sharding: Any) -> Sharding | None:
-    unplaced = isinstance(sharding, jax.NamedSharding) and sharding.mesh.empty
-    return sharding if isinstance(sharding, Sharding) and not unplaced else None
-
-
-class _AliasingTraced(stages.Traced):
-    """JAX pairs donated inputs with outputs by shape and order. This pairs them as it is told."""
-
-    aliases: dict[int, int]
-
-    def lower(self, **options: Any) -> stages.Lowered:
-        lowered = super().lower(**options)
-        if self.aliases:
-            computation: Any = lowered._lowering
-            kept = sorted(computation.compile_args["kept_var_idx"])
-            constants = len(computation.const_args)  # They come before the arguments.
-            _set_aliases(computation.stablehlo(), [self.aliases.get(i - constants) for i in kept])
-        return lowered
-
-
-def _set_aliases(module: Any, wanted: Sequence[int | None]) -> None:
-    key = "tf.aliasing_output"
-    with module.context:
-        main: Any = ir.SymbolTable(module.operation)["main"]
-        attributes = [{named.name: named.attr for named in each} for each in main.arg_attrs]
-        # On several devices JAX leaves the pairing to XLA, and there is nothing to set.
-        if [key in each for each in attributes] != [output is not None for output in wanted]:
-            return
-        for each, output in zip(attributes, wanted):
-            if output is not None:
-                each[key] = mlir.i32_attr(output)
-        main.arg_attrs = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in attributes])
-
-
-def dispatcher(jitted: Any, first_call: Callable[[Call], tuple[Any, Any]]) -> Callable[..., Any]:
-    """jit's C++ dispatch, with `first_call` to serve each signature that it hasn't seen."""
-    fun, info = jitted._fun, jitted._jit_info
-
-    def cache_miss(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        result, fast_path = first_call(Call(jitted, args, kwargs))
-        return result, *fast_path
-
-    dispatching: Any = _jax.pjit(
-        getattr(fun, "__name__", "fused"),
-        fun,
-        cache_miss,
-        info.static_argnums,
-        info.static_argnames,
-        pxla.JitGlobalCppCacheKeys(),
-        tree_util.dispatch_registry,
-        pxla.cc_shard_arg,
-        _jax.PjitFunctionCache(),
-    )
-    dispatching._fun = fun  # What `debug_nans` runs again to find the line at fault.
-    return dispatching

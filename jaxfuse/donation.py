@@ -11,6 +11,7 @@ from jax.sharding import Sharding
 
 from jaxfuse import compat
 from jaxfuse.context import Finding
+from jaxfuse.dispatch import Call
 from jaxfuse.graph import Graph
 from jaxfuse.state import Match, buffer_type, find_state
 
@@ -30,11 +31,11 @@ class Donation:
 
 
 # Given a call and the subtrees of its inputs that look like state, those that are.
-StateFilter = Callable[[compat.Call, list[Match]], list[Match]]
+StateFilter = Callable[[Call, list[Match]], list[Match]]
 
 
 def plan_donation(
-    call: compat.Call, donate: bool | str, state_filter: StateFilter | None = None
+    call: Call, donate: bool | str, state_filter: StateFilter | None = None
 ) -> Donation:
     """What `donate` adds to the user's own `donate_argnums`."""
     jaxpr, by_user = call.program.jaxpr, call.program.donated
@@ -89,7 +90,7 @@ def _read_inputs(jaxpr: ClosedJaxpr) -> list[int]:
     ]
 
 
-def _might_change_memory(call: compat.Call) -> set[int]:
+def _might_change_memory(call: Call) -> set[int]:
     """With effects JAX pairs, and it heeds memories only if it knows every sharding."""
     if call.states_every_sharding or not compat.has_side_effects(call.program.jaxpr):
         return set()
@@ -100,7 +101,7 @@ def _might_change_memory(call: compat.Call) -> set[int]:
     return {i for i, aval in enumerate(call.in_avals) if len(memories[buffer_type(aval)]) > 1}
 
 
-def _can_alias(call: compat.Call, source: int, target: int) -> bool:
+def _can_alias(call: Call, source: int, target: int) -> bool:
     before, after = call.in_avals[source], call.out_avals[target]
     stated: Sharding | None = call.out_shardings[target]
     given = call.in_shardings[source]
@@ -114,9 +115,7 @@ def _can_alias(call: compat.Call, source: int, target: int) -> bool:
     return stated.is_equivalent_to(given, before.ndim)
 
 
-def _pair_in_order(
-    call: compat.Call, inputs: Iterable[int], taken: dict[int, int]
-) -> dict[int, int]:
+def _pair_in_order(call: Call, inputs: Iterable[int], taken: dict[int, int]) -> dict[int, int]:
     """Pairs those of `inputs` that aren't taken with the first free outputs of their types."""
     used = set(taken.values())
     free: dict[Hashable, deque[int]] = defaultdict(deque)
@@ -131,7 +130,7 @@ def _pair_in_order(
     return pairs
 
 
-def _path(call: compat.Call, leaves: Sequence[int]) -> str:
+def _path(call: Call, leaves: Sequence[int]) -> str:
     """The pytree path that the leaves share."""
     first, last = call.input_names[leaves[0]], call.input_names[leaves[-1]]
     if len(leaves) == 1:
@@ -141,7 +140,7 @@ def _path(call: compat.Call, leaves: Sequence[int]) -> str:
     return f"{shared} ({len(leaves)} arrays)"
 
 
-def _unclear(call: compat.Call, group: Sequence[range]) -> Finding:
+def _unclear(call: Call, group: Sequence[range]) -> Finding:
     names = " and ".join(_path(call, leaves) for leaves in group)
     which = "which of" if len(group) > 1 else "whether"
     reason = f"can't tell {which} {names} is state, so it is not donated"

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse import compat
@@ -91,21 +92,7 @@ def _check(jaxpr: ClosedJaxpr, original: ClosedJaxpr) -> None:
 
 def out_of_reach(jaxpr: ClosedJaxpr) -> str | None:
     """Why no pass can take this jaxpr, if so. A body that is called twice is read once."""
-    measured: dict[Any, tuple[int, int]] = {}
-    symbolic = False
-
-    def measure(body: ClosedJaxpr, level: int) -> tuple[int, int]:
-        nonlocal symbolic
-        if level > MAX_NESTING:
-            return 0, 1
-        if body.jaxpr not in measured:
-            inner = [measure(each, level + 1) for eqn in body.eqns for each in bodies(eqn)]
-            count = len(body.eqns) + sum(count for count, _ in inner)
-            measured[body.jaxpr] = count, max((depth + 1 for _, depth in inner), default=0)
-            symbolic = symbolic or any(map(_has_symbolic_shape, body.eqns))
-        return measured[body.jaxpr]
-
-    count, depth = measure(jaxpr, 0)
+    count, depth, symbolic = _measure(jaxpr, 0, {})
     if depth > MAX_NESTING:
         return f"the program nests deeper than the limit of {MAX_NESTING} levels"
     if count > MAX_EQUATIONS:
@@ -113,6 +100,22 @@ def out_of_reach(jaxpr: ClosedJaxpr) -> str | None:
     return "the program has symbolic shapes" if symbolic else None
 
 
+def _measure(body: ClosedJaxpr, level: int, measured: dict[Any, Any]) -> tuple[int, int, bool]:
+    """The number of equations, the depth, and whether a shape is symbolic."""
+    if level > MAX_NESTING:
+        return 0, 1, False
+    if body.jaxpr not in measured:
+        inner = [_measure(each, level + 1, measured) for eqn in body.eqns for each in bodies(eqn)]
+        measured[body.jaxpr] = (
+            len(body.eqns) + sum(count for count, _, _ in inner),
+            max((depth + 1 for _, depth, _ in inner), default=0),
+            any(symbolic for *_, symbolic in inner) or any(map(_has_symbolic_shape, body.eqns)),
+        )
+    return measured[body.jaxpr]
+
+
 def _has_symbolic_shape(eqn: JaxprEqn) -> bool:
     shapes = (getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars))
-    return any(type(dim) is not int and compat.is_symbolic_dim(dim) for s in shapes for dim in s)
+    return any(
+        type(dim) is not int and jax.export.is_symbolic_dim(dim) for s in shapes for dim in s
+    )

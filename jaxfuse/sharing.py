@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import Sharding
 
 from jaxfuse import compat
+from jaxfuse.dispatch import Program
 
 # For each leaf, whether it shares a buffer. Empty if none does.
 Pattern = tuple[bool, ...]
@@ -33,7 +34,7 @@ class SharedBuffers:
         self._distinct: dict[int, weakref.ref[Any]] = {}
 
     def watch(
-        self, program: compat.Program, shardings: Sequence[Sharding | None], several_devices: bool
+        self, program: Program, shardings: Sequence[Sharding | None], several_devices: bool
     ) -> None:
         """Takes note of a program that is about to run for the first time."""
         constants = _by_identity(compat.closed_over(program.jaxpr))
@@ -101,7 +102,7 @@ def _overlapping(arrays: Iterable[jax.Array]) -> set[int]:
 
 
 def _has_buffers(leaf: Any) -> bool:
-    is_array = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.Ref | compat.Tracer)
+    is_array = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.Ref | jax.core.Tracer)
     return is_array and not leaf.is_deleted()
 
 

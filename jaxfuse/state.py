@@ -12,6 +12,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import maximum_bipartite_matching
 
 from jaxfuse import compat
+from jaxfuse.dispatch import Call
 from jaxfuse.graph import primitives, propagate
 
 # A subtree goes by the positions of its leaves. A match is an input subtree and an output subtree.
@@ -68,7 +69,7 @@ def find_state(
     return sorted(matches, key=lambda match: match[0][0]), unclear
 
 
-def state_before(call: compat.Call) -> Any:
+def state_before(call: Call) -> Any:
     """The call's result, with the argument that each leaf updates in its place, or `None`."""
     jaxpr = call.program.jaxpr
     matches, unclear = find_state(jaxpr, call.in_tree, call.out_tree)

@@ -195,7 +195,7 @@ def _prepare(
 
 
 def _check_against(expected: Any, step: Fused, args: tuple[Any, ...]) -> Callable[..., str | None]:
-    before = state_before(compat.Call(step._jitted, args, {}))
+    before = state_before(step._jit.call(args, {}))
     return functools.partial(
         first_difference,
         expected=expected,

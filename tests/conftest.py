@@ -12,22 +12,33 @@ import pytest
 from outcomes import Recorder
 
 import jaxfuse
+from jaxfuse import dispatch
 
 jax.config.update("jax_num_cpu_devices", 8)
 
 
 def pytest_addoption(parser):
     parser.addoption("--outcomes", type=Path, help="a folder in which to record which tests ran")
+    parser.addoption("--public-jit", action="store_true", help="runs on the fallback dispatcher")
 
 
 def pytest_configure(config):
     if folder := config.getoption("outcomes"):
         config.pluginmanager.register(Recorder(folder))
+    if config.getoption("public_jit"):
+        dispatch.implementation = lambda: dispatch.PublicJit
 
 
 def pytest_itemcollected(item):
     if "h100s" in item.fixturenames:
         item.extra_keyword_matches.add("offline")  # For `pytest -k offline`.
+
+
+@pytest.fixture
+def private_dispatcher(request):
+    """For a test of what only `jit`'s own dispatcher can give."""
+    if request.config.getoption("public_jit"):
+        pytest.skip("needs JAX's private dispatcher")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxfuse
-from jaxfuse import compat
+from jaxfuse import compat, dispatch
 from jaxfuse.graph import walk
 from jaxfuse.report.hlo import peak_bytes
 from jaxfuse.state import state_before
@@ -39,7 +39,7 @@ def updated_state(jitted, *args):
     """`before` for a call of `jitted`. It is a copy, so the call may donate its arguments."""
     is_float = lambda leaf: jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)
     copy = lambda leaf: np.array(leaf) if is_float(leaf) else None
-    return jax.tree.map(copy, state_before(compat.Call(jitted, args, {})))
+    return jax.tree.map(copy, state_before(dispatch.jit(jitted).call(args, {})))
 
 
 def matches_jit(fun, *args, passes, noisy=False, may_vanish=False, **options):

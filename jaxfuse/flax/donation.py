@@ -6,13 +6,11 @@ from typing import Any
 import jax
 from flax.training.train_state import TrainState
 
-from jaxfuse import compat
+from jaxfuse.dispatch import Call
 from jaxfuse.state import Match
 
 
-def flax_state(
-    call: compat.Call, matches: list[Match], in_place: tuple[type, ...] = ()
-) -> list[Match]:
+def flax_state(call: Call, matches: list[Match], in_place: tuple[type, ...] = ()) -> list[Match]:
     """Leaves out parameters that only have gradients returned, and a batch with its prediction.
 
     `in_place` are the kinds of node that always come back updated.

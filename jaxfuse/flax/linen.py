@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax.training.train_state import TrainState
 from jax.sharding import Mesh, NamedSharding, Sharding
 
-from jaxfuse import compat
+from jaxfuse.dispatch import Call, Jit
 from jaxfuse.flax.placement import as_shape, committed_sharding, place
 from jaxfuse.graph import walk
 
@@ -23,12 +23,12 @@ def is_fresh(argument: Any) -> bool:
     return isinstance(argument, TrainState) and isinstance(argument.step, int)
 
 
-def settle(jitted: Any, arguments: Arguments, *, stated_shardings: bool) -> Arguments:
-    """`arguments`, with each `TrainState` among them as `jitted` would return it."""
+def settle(jit: Jit, arguments: Arguments, *, stated_shardings: bool) -> Arguments:
+    """`arguments`, with each `TrainState` among them as `jit` would return it."""
     if not _states(arguments):
         return arguments
-    arguments = _with_states(arguments, _placed(jitted, arguments, stated_shardings))
-    returned = _states(jitted.eval_shape(*arguments[0], **arguments[1]))
+    arguments = _with_states(arguments, _placed(jit, arguments, stated_shardings))
+    returned = _states(jit.jitted.eval_shape(*arguments[0], **arguments[1]))
     return _with_states(arguments, [_typed(state, returned) for state in _states(arguments)])
 
 
@@ -47,13 +47,13 @@ def _with_states(arguments: Arguments, states: list[TrainState]) -> Arguments:
     )
 
 
-def _placed(jitted: Any, arguments: Arguments, stated_shardings: bool) -> list[TrainState]:
+def _placed(jit: Jit, arguments: Arguments, stated_shardings: bool) -> list[TrainState]:
     """The states, with each uncommitted leaf where the step runs."""
     states = _states(arguments)
     given = list(filter(None, map(committed_sharding, jax.tree.leaves(arguments))))
     stated = [jax.tree.map(lambda _: None, state) for state in states]
     if stated_shardings or not given:
-        call = compat.Call(jitted, *arguments)
+        call = jit.call(*arguments)
         given += filter(None, (*call.in_shardings, *call.out_shardings, *_meshes_used(call)))
         tree: Any = call.in_tree
         stated = _states(tree.unflatten(call.in_shardings[len(call.leaves) - tree.num_leaves :]))
@@ -66,7 +66,7 @@ def _placed(jitted: Any, arguments: Arguments, stated_shardings: bool) -> list[T
     return [jax.tree.map(put, *pair) for pair in zip(states, stated)]
 
 
-def _meshes_used(call: compat.Call) -> Iterator[Sharding]:
+def _meshes_used(call: Call) -> Iterator[Sharding]:
     """A sharding on the mesh of `jax.set_mesh`, and of each `shard_map` or constraint."""
     meshes = [jax.sharding.get_mesh()]
     for eqn, _ in walk(call.program.jaxpr):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 from jaxfuse import compat
 from jaxfuse.flax.donation import flax_state
 from jaxfuse.flax.linen import Arguments, is_fresh, settle
-from jaxfuse.fuse import fuse
+from jaxfuse.fuse import Fused, fuse, take_attributes
 from jaxfuse.report import Report
 
 if TYPE_CHECKING:
@@ -20,11 +20,11 @@ class TrainStep:
     """A function under `train_step`. Call it as you would under `jax.jit` or `nnx.jit`."""
 
     def __init__(self, fun: Callable[..., Any], options: dict[str, Any]) -> None:
-        functools.update_wrapper(self, fun, updated=())
+        take_attributes(self, fun)
         self._fun, self._options = fun, {"donate": True} | options
         shardings = self._nnx.stated.jit_options(purified=False) if _nnx_is_loaded() else {}
         self._plain = fuse(fun, **(self._options | shardings))
-        self._plain._state_filter = flax_state
+        self._plain._programs.state_filter = flax_state
         self._has_in_shardings = options.get("in_shardings") is not None
         self._has_run = False
 
@@ -55,6 +55,18 @@ class TrainStep:
         """As on `jax.jit`. NNX objects are left as they are."""
         return self._inspect("eval_shape", args, kwargs)
 
+    def clear_cache(self) -> None:
+        """As on `jax.jit`."""
+        for each in self._fused:
+            each.clear_cache()
+
+    def _cache_size(self) -> int:
+        return sum(each._cache_size() for each in self._fused)
+
+    @property
+    def _fused(self) -> list[Fused]:
+        return [self._plain, self._nnx.pure] if _nnx_is_loaded() else [self._plain]
+
     @functools.cached_property
     def _nnx(self) -> "NnxStep":
         from jaxfuse.flax.nnx import NnxStep
@@ -72,7 +84,7 @@ class TrainStep:
         may_be_fresh = not self._has_run or any(map(is_fresh, (*args, *kwargs.values())))
         if not may_be_fresh or compat.is_nested():
             return args, kwargs
-        return settle(self._plain._jitted, (args, kwargs), stated_shardings=self._has_in_shardings)
+        return settle(self._plain._jit, (args, kwargs), stated_shardings=self._has_in_shardings)
 
     def _inspect(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if given := self._with_objects(args, kwargs):
@@ -103,7 +115,7 @@ def train_step(fun: Callable[..., Any] | None = None, /, **fuse_options: Any) ->
             that shares arrays with the state has to be a copy.
 
     Returns:
-        A function with `.explain`, `.trace`, `.lower` and `.eval_shape`, as from `fuse`.
+        A function with `.explain`, `.trace`, `.lower` and the rest, as from `fuse`.
     """
     if fun is None:
         return lambda fun: TrainStep(fun, fuse_options)

@@ -1,6 +1,7 @@
 """The one descent into sub-jaxprs."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -81,12 +82,15 @@ def descend(
     and so does `descend`.
     """
 
-    def visit(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
-        return rewrite(rewrite_bodies(body, scope, visit), scope)
-
     flat = inline_calls(jaxpr)
-    rewritten = visit(flat, Scope())
+    rewritten = _visit(rewrite, flat, Scope())
     return jaxpr if rewritten is flat else rewritten
+
+
+def _visit(
+    rewrite: Callable[[ClosedJaxpr, Scope], ClosedJaxpr], body: ClosedJaxpr, scope: Scope
+) -> ClosedJaxpr:
+    return rewrite(rewrite_bodies(body, scope, functools.partial(_visit, rewrite)), scope)
 
 
 def rewrite_bodies(

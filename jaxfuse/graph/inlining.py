@@ -16,23 +16,26 @@ def map_bodies(
 ) -> ClosedJaxpr:
     """Applies `change` to the sub-jaxprs one level down. Returns `jaxpr` if none changed."""
 
-    def change_param(value: Any, eqn: JaxprEqn) -> Any:
-        if type(value) is tuple:
-            changed = tuple(change_param(item, eqn) for item in value)
-            return value if _identical(changed, value) else changed
-        if not isinstance(value, Jaxpr | ClosedJaxpr):
-            return value
-        body = compat.close(value)
-        new_body = change(body, eqn)
-        return value if new_body is body else compat.closed_like(new_body, value)
-
     def change_eqn(eqn: JaxprEqn) -> JaxprEqn:
-        params = {name: change_param(value, eqn) for name, value in eqn.params.items()}
+        params = {name: _changed(value, eqn, change) for name, value in eqn.params.items()}
         unchanged = _identical(list(params.values()), list(eqn.params.values()))
         return eqn if unchanged else compat.with_bodies(eqn, params)
 
     eqns = [change_eqn(eqn) if eqn.primitive.name in HIGHER_ORDER else eqn for eqn in jaxpr.eqns]
     return jaxpr if _identical(eqns, jaxpr.eqns) else compat.rebuild(jaxpr, eqns)
+
+
+def _changed(
+    param: Any, eqn: JaxprEqn, change: Callable[[ClosedJaxpr, JaxprEqn], ClosedJaxpr]
+) -> Any:
+    if type(param) is tuple:
+        changed = tuple(_changed(item, eqn, change) for item in param)
+        return param if _identical(changed, param) else changed
+    if not isinstance(param, Jaxpr | ClosedJaxpr):
+        return param
+    body = compat.close(param)
+    new_body = change(body, eqn)
+    return param if new_body is body else compat.closed_like(new_body, param)
 
 
 def _identical(first: Sequence[Any], second: Sequence[Any]) -> bool:

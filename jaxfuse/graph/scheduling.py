@@ -14,12 +14,12 @@ FRUGAL_SCHEDULER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZ
 
 def frugal_peak(graph: Graph) -> int:
     """The estimated temporaries under that scheduler, at its worst."""
+    return Timeline(Graph(_scheduled(graph))).peak
 
-    def scheduled(graph: Graph) -> ClosedJaxpr:
-        jaxpr = reordered(graph, _depth_first_order(graph))
-        return map_bodies(jaxpr, lambda body, _: scheduled(Graph(body)))
 
-    return Timeline(Graph(scheduled(graph))).peak
+def _scheduled(graph: Graph) -> ClosedJaxpr:
+    jaxpr = reordered(graph, _depth_first_order(graph))
+    return map_bodies(jaxpr, lambda body, _: _scheduled(Graph(body)))
 
 
 def reordered(graph: Graph, order: Iterable[int]) -> ClosedJaxpr:

@@ -56,7 +56,7 @@ def switch(
     def opened(branch: ClosedJaxpr) -> FlatFunction:
         def run(*args: Any) -> list[Any]:
             consts = map(dict(zip(closed_over, args)).get, map(id, branch.consts))
-            outs = compat.eval_jaxpr(branch.jaxpr, [*consts], *args[len(closed_over) :])
+            outs = jax.core.eval_jaxpr(branch.jaxpr, [*consts], *args[len(closed_over) :])
             return list(map(cast_like, outs, results))
 
         return localized(run, [jax.typeof(operand) for operand in operands], axes)

@@ -57,8 +57,13 @@ class Ladder:
     ) -> None:
         self._start, self._passes, self._run, self._platform = start, passes, run, platform
         self._failed: set[str] = set()
-        self.rewrite = functools.cache(self._rewrite)
-        self.estimate = functools.cache(self._estimate)
+        self._rewrites: dict[Levers, Rewritten] = {}
+        self._estimates: dict[Levers, int] = {}
+
+    def rewrite(self, levers: Levers) -> Rewritten:
+        if levers not in self._rewrites:
+            self._rewrites[levers] = self._rewrite(levers)
+        return self._rewrites[levers]
 
     def _rewrite(self, levers: Levers) -> Rewritten:
         start, passes = self._start, levers.passes(self._passes)
@@ -73,8 +78,10 @@ class Ladder:
         self._failed.update(result.passes_that("failed"))
         return result
 
-    def _estimate(self, levers: Levers) -> int:
-        return Timeline(Graph(inline_calls(self.rewrite(levers).jaxpr))).peak
+    def estimate(self, levers: Levers) -> int:
+        if levers not in self._estimates:
+            self._estimates[levers] = Timeline(Graph(inline_calls(self.rewrite(levers).jaxpr))).peak
+        return self._estimates[levers]
 
     @property
     def can_reschedule(self) -> bool:

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from jaxfuse import compat
 from jaxfuse.context import Context
+from jaxfuse.dispatch import Call, Program
 from jaxfuse.pipeline import Rewritten, out_of_reach
 from jaxfuse.report.buffers import largest_buffers
 from jaxfuse.report.data import ReportData, section, side
@@ -42,9 +42,7 @@ class Report:
         return draw(self._data, ax)
 
 
-def build_report(
-    call: compat.Call, program: compat.Program, rewritten: Rewritten, context: Context
-) -> Report:
+def build_report(call: Call, program: Program, rewritten: Rewritten, context: Context) -> Report:
     """Compiles `program`, and the original with the same arguments donated."""
     baseline = dataclasses.replace(call.program, donated=program.donated)
     readable = not out_of_reach(program.jaxpr)

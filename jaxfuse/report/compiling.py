@@ -8,6 +8,7 @@ import dataclasses
 import jax
 
 from jaxfuse import compat
+from jaxfuse.dispatch import Call, Program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Refusal:
     message: str
 
 
-def compile_or_refusal(call: compat.Call, program: compat.Program) -> jax.stages.Compiled | Refusal:
+def compile_or_refusal(call: Call, program: Program) -> jax.stages.Compiled | Refusal:
     """Any other error of the compiler is raised."""
     lowered = call.trace(program).lower()
     try:

@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxfuse import compat
 from jaxfuse.arguments import format_bytes, format_flops
 from jaxfuse.context import Finding
+from jaxfuse.dispatch import Call, Program
 from jaxfuse.graph import Graph, Timeline, bodies, inline_calls, total_flops
 from jaxfuse.pipeline import out_of_reach
 from jaxfuse.report.buffers import Buffer
@@ -112,7 +113,7 @@ def section(name: str, findings: Iterable[Finding]) -> Section:
     return Section(name, sorted(entries, key=lambda entry: entry.kind == "declined"))
 
 
-def side(call: compat.Call, program: compat.Program) -> Side:
+def side(call: Call, program: Program) -> Side:
     compiled = compile_or_refusal(call, program)
     figures = None if isinstance(compiled, Refusal) else read_figures(compiled)
     refused = compiled.message if isinstance(compiled, Refusal) else None

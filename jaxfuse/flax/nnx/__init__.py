@@ -40,8 +40,8 @@ class NnxStep:
                 "Pass the unbound method, and the object as its first argument."
             )
         self.stated = stated = StatedShardings(fun, options)
-        self._pure = fuse(purify(fun, stated), **(options | stated.jit_options(purified=True)))
-        self._pure._state_filter = functools.partial(flax_state, in_place=(Packed,))
+        self.pure = fuse(purify(fun, stated), **(options | stated.jit_options(purified=True)))
+        self.pure._programs.state_filter = functools.partial(flax_state, in_place=(Packed,))
         self._bindings = Bindings()
 
     @staticmethod
@@ -60,20 +60,20 @@ class NnxStep:
         roots = list(given.objects.values())
         binding, states = self._bindings.bind(roots)
         args, kwargs = given.with_objects(binding.pack(states))
-        return binding.update(roots, states, (pure or self._pure)(*args, **kwargs))
+        return binding.update(roots, states, (pure or self.pure)(*args, **kwargs))
 
     def explain(self, given: ObjectArguments) -> Report:
         args, kwargs = self._packed(given)
-        return self._pure.explain(*args, **kwargs)
+        return self.pure.explain(*args, **kwargs)
 
     def trace(self, given: ObjectArguments) -> "_Stage":
         args, kwargs = self._packed(given)
-        return _Stage(self._pure.trace(*args, **kwargs), self)
+        return _Stage(self.pure.trace(*args, **kwargs), self)
 
     def eval_shape(self, given: ObjectArguments) -> Any:
         clones = nnx.clone(list(given.objects.values()), graph=True)
         cloned = given._replace(objects=dict(zip(given.objects, clones)))
-        return self.run(cloned, self._pure.eval_shape)
+        return self.run(cloned, self.pure.eval_shape)
 
     def _packed(self, given: ObjectArguments) -> Arguments:
         binding, states = self._bindings.bind(list(given.objects.values()))

@@ -1,0 +1,139 @@
+"""From a traced call to the program that runs: donation, the passes, and the limit."""
+
+import dataclasses
+import functools
+import logging
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Sharding
+
+from jaxfuse import compat
+from jaxfuse.context import Context, Pass
+from jaxfuse.dispatch import Call, Program
+from jaxfuse.donation import Donation, StateFilter, plan_donation
+from jaxfuse.errors import JaxfuseError
+from jaxfuse.memory_limit import Ladder, device_memory, fit
+from jaxfuse.offline import offline_memory
+from jaxfuse.pipeline import Rewritten, run_passes
+from jaxfuse.report.compiling import compile_or_refusal
+from jaxfuse.sharing import SharedBuffers
+
+logger = logging.getLogger("jaxfuse")
+
+
+@dataclasses.dataclass
+class Prepared:
+    program: Program
+    rewritten: Rewritten
+    context: Context
+    has_run: bool = False
+    needed_copies: bool = False  # On its last call.
+
+
+def finds_nans() -> bool:
+    """To find a NaN, jit runs the function again, so nothing may be donated then."""
+    return jax.config.jax_debug_nans or jax.config.jax_debug_infs
+
+
+class Programs:
+    """The rewritten programs of one fused function.
+
+    Its dispatchers refer to this and not to the function, which so is in no reference cycle.
+    """
+
+    def __init__(
+        self, passes: Sequence[Pass], donate: bool | str, memory_limit: Any, strict: bool
+    ) -> None:
+        self._passes, self._donate = passes, donate
+        self._memory_limit, self._strict = memory_limit, strict
+        self.state_filter: StateFilter | None = None  # For a library that knows its own state.
+        self.clear()
+
+    def clear(self) -> None:
+        self.buffers = SharedBuffers()
+        # For each traced jaxpr, what was prepared for each placement of its arguments.
+        self._by_placement: Any = compat.cache_by_jaxpr(lambda jaxpr: {})
+
+    def run(self, call: Call, shares_buffers: bool = False) -> tuple[Any, Any]:
+        prepared, leaves = self.prepare(call), call.leaves
+        # A step with effects comes through here on every call, so only its first one is checked.
+        if shares_buffers or prepared.needed_copies or not prepared.has_run:
+            if any(map(offline_memory, prepared.context.devices or ())):
+                raise JaxfuseError(
+                    f"{call.name} can't run on offline_devices, which only compile. "
+                    "Use .explain(...) or .lower(...).compile() on them."
+                )
+            if self._donate and any(prepared.program.donated):
+                if not prepared.has_run:
+                    several = len(prepared.context.devices or ()) != 1
+                    self.buffers.watch(prepared.program, prepared.context.in_shardings, several)
+                leaves = self.buffers.separated(leaves, prepared.program.donated)
+                prepared.needed_copies = any(map(operator.is_not, leaves, call.leaves))
+            prepared.has_run = True
+        result, fast_path = call.run(prepared.program, leaves)
+        # The fast path would repeat the call without its copies.
+        return result, None if prepared.needed_copies else fast_path
+
+    def prepare(self, call: Call) -> Prepared:
+        devices = tuple(jax.devices()) if jax.device_count() == 1 else None
+        shardings: tuple[Sharding | None, ...] = (None,) * len(call.leaves)
+        if not compat.is_nested():
+            devices = call.devices()
+            shardings = tuple(s if s and s.num_devices > 1 else None for s in call.in_shardings)
+        checkers = finds_nans(), jax.config.jax_debug_key_reuse
+        placement = devices, shardings, compat.is_nested(), compat.is_staged(), checkers
+        prepared = self._by_placement(call.program.jaxpr)
+        if placement not in prepared:
+            platform = devices[0].platform if devices else jax.default_backend()
+            context = Context(platform, devices, shardings, nested=compat.is_nested())
+            prepared[placement] = self._rewrite(call, context)
+        return prepared[placement]
+
+    def _rewrite(self, call: Call, context: Context) -> Prepared:
+        donation = Donation((False,) * len(call.leaves), {})
+        if not context.nested:
+            donation = plan_donation(call, not finds_nans() and self._donate, self.state_filter)
+        context = dataclasses.replace(context, donated=donation.donated, aliases=donation.aliases)
+        start = Rewritten(call.program.jaxpr)
+        if donation.findings:
+            start = start.noting("donate", donation.findings)
+        run = functools.partial(run_passes, context=context, strict=self._strict)
+
+        def program_of(rewritten: Rewritten) -> Program:
+            options = {} if context.nested else dict(rewritten.compiler_options)
+            options.update(() if compat.is_staged() else call.program.compiler_options)
+            aliases = tuple(donation.aliases.items()) if donation.reordered else ()
+            return Program(rewritten.jaxpr, donation.donated, (*options.items(),), aliases)
+
+        def announced(rewritten: Rewritten) -> Rewritten:
+            applied = ", ".join(rewritten.passes_that("applied")) or "no rewrite"
+            logger.info("compiling %s for %s with %s", call.name, context.platform, applied)
+            return rewritten
+
+        if self._memory_limit is None:
+            rewritten = announced(run(start, self._passes))
+        elif context.nested:
+            raise JaxfuseError(
+                f"memory_limit bounds a whole compiled program, but {call.name} is called under "
+                "another transformation. Put fuse(memory_limit=...) around the outermost function."
+            )
+        elif any(
+            jax.export.is_symbolic_dim(d) for a in call.in_avals for d in getattr(a, "shape", ())
+        ):
+            raise JaxfuseError(
+                f"memory_limit needs known sizes, but the arguments of {call.name} have symbolic "
+                "shapes. Give concrete shapes, or leave memory_limit out."
+            )
+        else:
+            limit = self._memory_limit
+            rewritten = fit(
+                Ladder(start, self._passes, run, context.platform),
+                limit if isinstance(limit, int) else device_memory(context),
+                lambda each: compile_or_refusal(call, program_of(announced(each))),
+                call.input_names,
+                len(context.devices or ()) or 1,
+            )
+        return Prepared(program_of(rewritten), rewritten, context)
