@@ -43,6 +43,7 @@ JAX_VERSION: tuple[int, ...] = jax.__version_info__
 
 Atom: TypeAlias = Var | Literal
 ShapedArray: Any = jax.core.ShapedArray
+physical_aval = core.physical_aval
 jvp_jaxpr = ad.jvp_jaxpr
 # `batch_jaxpr` itself, and so `lax.cond`, loses the axes of an `spmd_axis_name`.
 batch_jaxpr = batching.batch_jaxpr2

@@ -78,8 +78,7 @@ def plan_donation(
         return Donation(donated, by_jax)
     aliases = {i: aliases[i] for i in read if i in aliases}
     aliases |= _pair_in_order(call, [i for i in read if by_user[i]], aliases)
-    # Effects add arguments and results of their own, so there the pairing stays JAX's.
-    reordered = aliases != by_jax and not compat.has_side_effects(jaxpr)
+    reordered = aliases != by_jax and call.takes_aliases
     return Donation(donated, aliases, reordered, tuple(findings))
 
 
@@ -91,8 +90,8 @@ def _read_inputs(jaxpr: ClosedJaxpr) -> list[int]:
 
 
 def _might_change_memory(call: Call) -> set[int]:
-    """With effects JAX pairs, and it heeds memories only if it knows every sharding."""
-    if call.states_every_sharding or not compat.has_side_effects(call.program.jaxpr):
+    """Where JAX pairs, it heeds memories only if it knows every sharding."""
+    if call.states_every_sharding or call.takes_aliases:
         return set()
     memories = defaultdict(set)
     for aval, stated in zip(call.out_avals, call.out_shardings):

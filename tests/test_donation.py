@@ -88,6 +88,7 @@ def test_dependence_is_followed_through_control_flow(loop):
     assert deleted_by(lambda a, b: loop(a, b)[1], fresh(4), fresh(4, seed=1)) == (False, True)
 
 
+@pytest.mark.usefixtures("private_dispatcher")
 def test_the_state_keeps_its_buffers_when_a_metric_comes_first():
     def step(state, x):
         return state["a"] * x, {"a": state["a"] + x, "b": 2 * state["b"]}
@@ -177,7 +178,7 @@ def test_a_leaf_that_is_not_yet_sharded_is_declined_without_a_warning(mesh):
 
 @pytest.mark.parametrize("donate", [True, "all"])
 @pytest.mark.parametrize("goes_back", [False, True])
-def test_no_result_takes_a_buffer_in_another_memory(donate, goes_back):
+def test_no_result_takes_a_buffer_in_another_memory(donate, goes_back, request):
     def step(s):
         moment = jax.device_put(s["m"], jax.memory.Space.Device) + 1
         moment = jax.device_put(moment, jax.memory.Space.Host) if goes_back else moment
@@ -187,7 +188,8 @@ def test_no_result_takes_a_buffer_in_another_memory(donate, goes_back):
     state = {"m": jax.device_put(fresh(4), host), "w": fresh(4, seed=1)}
     expected = jax.jit(step)(state)
     assert_same(jaxfuse.fuse(step, donate=donate)(state), expected)
-    assert state["w"].is_deleted() and state["m"].is_deleted() == goes_back
+    if not request.config.getoption("public_jit"):  # There JAX pairs, so neither is donated.
+        assert state["w"].is_deleted() and state["m"].is_deleted() == goes_back
 
 
 def test_state_that_holds_a_partial_sum():
@@ -201,6 +203,7 @@ def test_state_that_holds_a_partial_sum():
     assert total.is_deleted()
 
 
+@pytest.mark.usefixtures("private_dispatcher")
 def test_the_state_keeps_its_buffers_when_unused_inputs_are_kept():
     step = lambda s, x: (x * 2, {"last": x + 3, "w": s["w"] + 1})
     state = {"last": fresh(4), "w": fresh(4, seed=1)}
@@ -258,6 +261,7 @@ def test_a_result_on_the_host_takes_no_buffer_in_a_step_with_effects(stated):
 @pytest.mark.parametrize(
     "table", [normal(8, 8), jax.device_get(normal(8, 8)), jax.new_ref], ids=["jax", "numpy", "ref"]
 )
+@pytest.mark.usefixtures("private_dispatcher")
 def test_the_state_keeps_its_buffers_beside_closed_over_arrays(table):
     is_ref, other = table is jax.new_ref, normal(8, 8, seed=1)
     table = jax.new_ref(normal(8, 8)) if is_ref else table

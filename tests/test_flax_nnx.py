@@ -252,6 +252,7 @@ def test_a_dropped_model_is_freed(cyclic):
     assert [reference() for reference in references] == [None] * 3
 
 
+@pytest.mark.usefixtures("private_dispatcher")
 def test_a_repeated_call_does_not_walk_the_graph():
     bag, calls = Bag(), []
     bag.many.extend(Scale() for _ in range(20))

@@ -1,6 +1,7 @@
 """Faults found by `generated`, each cut down to a small step."""
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import pytest
 from helpers import assert_same, normal
@@ -61,3 +62,49 @@ def test_a_scale_with_a_custom_vjp_is_differentiated_trip_by_trip(mesh):
     step = jaxfuse.fuse(fun, passes=[jaxfuse.CoalesceCollectives()], strict=True)
     args = jnp.float32(2), jnp.ones((3, 4))
     assert_same(outer_gradient(step)(*args), outer_gradient(fun)(*args))
+
+
+QUANTIZED = jax.experimental.primal_tangent_dtype(jnp.int8, jnp.float32)
+
+
+def test_a_value_of_a_quantized_type_has_a_size_and_a_zero():
+    pack = lambda x: lax.convert_element_type(x.astype(jnp.int8), QUANTIZED)
+    unpack = lambda q: lax.convert_element_type(q, jnp.int8).astype(jnp.float32)
+    fun = lambda x, flag: jnp.where(flag, unpack(pack(4 * x)) @ W, x)
+    assert_same(jaxfuse.fuse(fun, strict=True)(X, True), fun(X, True))
+    assert not jax.jit(lambda flag: unpack(jaxfuse.conditional_block(flag, pack, X)))(False).any()
+
+
+def test_tiles_leave_a_custom_vjp_to_an_outer_gradient_of_a_vmap():
+    clipped = identity_with(lambda _, cotangent: jnp.tanh(cotangent))
+    loss = lambda w, x: clipped(jnp.tanh(x @ w)).sum()
+    tiled = jaxfuse.fuse(loss, passes=[jaxfuse.TileRows(2)], strict=True)
+    gradient = lambda step: outer_gradient(jax.vmap(step, (None, 0)))(W, normal(2, 6, 3))
+    assert "scan[" in str(tiled.trace(W, normal(6, 3)).jaxpr)
+    assert_same(gradient(tiled), gradient(loss))
+
+
+def test_a_stretch_that_keeps_no_rows_is_not_tiled():
+    def loss(w, x, flag, key):
+        h = jnp.where(flag, jnp.tanh(x @ w) * jax.random.bernoulli(key, 0.7, x.shape), 0)
+        return (h * lax.rsqrt((h * h).mean(1, keepdims=True) + 1) * x).sum()
+
+    passes = [jaxfuse.SelectToCond("always"), jaxfuse.TileRows(2)]
+    args = jnp.eye(4), jnp.ones((4, 4)), True, jax.random.key(0, impl="rbg")
+    fused = jaxfuse.fuse(loss, passes=passes, strict=True)
+    assert_same(jax.grad(fused)(*args), jax.grad(loss)(*args))
+
+
+def test_a_branch_hands_on_a_value_that_entered_an_unchecked_shard_map_as_varying():
+    def over(axis, fun, **options):
+        specs = {"in_specs": (P(axis), P()), "out_specs": P(axis)}
+        return jax.shard_map(fun, axis_names={axis}, **specs, **options)
+
+    layer = lambda x: jnp.tanh(x @ W)
+    select = lambda x, flag: jnp.where(flag, layer(x), x)
+    block = lambda x, flag: jaxfuse.conditional_block(flag, layer, x, otherwise=lambda x: x)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("d", "m"), (jax.sharding.AxisType.Auto,) * 2)):
+        build = lambda fun: over("d", over("m", fun, check_vma=False))
+        step = jax.jit(build(block))
+        assert "cond[" in str(step.trace(X, True).jaxpr)
+        assert_same(step(X, True), jax.jit(build(select))(X, True))

@@ -97,6 +97,7 @@ def test_rewrites_once_for_each_signature_and_sharding(mesh):
     assert replace.seen[1].in_shardings == (None, split.sharding)
 
 
+@pytest.mark.usefixtures("private_dispatcher")
 def test_a_repeated_call_runs_no_python_but_the_wrapper():
     fused, args = jaxfuse.fuse(layer), (normal(4, 4), normal(8, 4))
     fused(*args)

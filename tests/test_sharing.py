@@ -104,13 +104,15 @@ def test_a_state_that_the_step_also_closes_over(ones, several):
         assert (fused({"w": start})["w"] == 2).all() and not start.is_deleted()
 
 
-def test_a_training_loop_reads_no_address_and_stays_on_the_fast_path(ones, monkeypatch):
+def test_a_training_loop_reads_no_address_and_stays_on_the_fast_path(
+    ones, monkeypatch, private_dispatcher
+):
     fused = jaxfuse.fuse(lambda s, a, b, x: step(s, a.sum() + b.sum() + x), donate=True)
     state, frozen = {"w": ones()}, ones()
     for _ in range(2):
         state = fused(state, frozen, frozen, ones(4))
     monkeypatch.setattr(sharing, "_addresses", None)
-    monkeypatch.setattr(compat, "Call", None)
+    monkeypatch.setattr(fused._jit, "call", None)
     assert (fused(state, frozen, frozen, ones(4))["w"] == 52).all() and state["w"].is_deleted()
 
 

@@ -64,7 +64,7 @@ def test_a_wrong_or_failing_candidate_is_a_row(broken, note):
 
 def test_a_candidate_that_fails_while_it_is_timed_is_a_row(monkeypatch):
     def time_or_fail(fused, args, calls):
-        if fused._passes:
+        if fused._options["passes"]:
             raise MemoryError("out of memory")
         return 1.0
 

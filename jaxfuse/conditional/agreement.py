@@ -15,16 +15,17 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 from jaxfuse import compat
 from jaxfuse.conditional.sides import on_its_own, opened, run_sides, zeros_like
 from jaxfuse.graph import Edit, Graph, inline_calls, purity
-from jaxfuse.graph.divergence import is_shared, rule_sums_a_gradient, vary_operands
+from jaxfuse.graph.casts import cast_like
+from jaxfuse.graph.divergence import divergent_axes, is_shared, rule_sums_a_gradient, vary_operands
 from jaxfuse.graph.primitives import Kind
-from jaxfuse.graph.splicing import FlatFunction, cast_like
+from jaxfuse.graph.splicing import FlatFunction
 from jaxfuse.graph.switch import guard, joined, select
 from jaxfuse.graph.uniformity import Axes, awaited_axes, may_differ_over
 
 
 def check_divergence(pred: Any, side: ClosedJaxpr) -> None:
     """Refuses what is surely a mistake: the predicate's type says that it differs."""
-    if not (axes := compat.varying_axes(jax.typeof(pred))):
+    if not (axes := divergent_axes(pred)):
         return
     for eqn in (inner for outer in side.eqns for inner in purity.collectives(outer)):
         if named := axes.intersection(purity.axes_of(eqn)):
@@ -54,7 +55,7 @@ def unproved_axes(pred: Any, side: ClosedJaxpr) -> Axes:
 
 def _collectives(side: ClosedJaxpr, pred: Any) -> list[JaxprEqn]:
     """Those of custom derivatives too, but for the sums of gradients that can move outside."""
-    axes = compat.varying_axes(jax.typeof(pred))
+    axes = divergent_axes(pred)
     inner = [each for eqn in side.eqns for each in purity.contents(eqn, rules=True)]
     found = [eqn for eqn in inner if purity.kind(eqn) is Kind.COLLECTIVE]
     if not any(rule_sums_a_gradient(eqn, axes) for eqn in inner):
@@ -76,7 +77,7 @@ def run_together(pred: Any, sides: Sequence[ClosedJaxpr], recomputes: bool) -> l
 
 def _anywhere(wanted: Any, axes: Axes) -> Any:
     # Asking would be a collective, which a block around this one refuses if the type varies.
-    if compat.varying_axes(jax.typeof(wanted)):
+    if divergent_axes(wanted):
         return True
     return lax.pmax(wanted.astype(jnp.int32), tuple(sorted(axes, key=str))).astype(bool)
 
@@ -87,7 +88,7 @@ def _for_all(side: ClosedJaxpr, wanted: Any) -> FlatFunction:
     inputs = [*side.consts, wanted]
     if _collectives(side, wanted):
         return lambda: body(*inputs)  # What they send has a gradient, so it can't be guarded.
-    axes = compat.varying_axes(jax.typeof(wanted))
+    axes = divergent_axes(wanted)
     return lambda: on_its_own(body, inputs, axes)(*guard(wanted, vary_operands(inputs, axes)))
 
 

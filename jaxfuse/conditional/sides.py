@@ -10,14 +10,16 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 from jaxfuse import compat
 from jaxfuse.conditional.effects import recomputing
 from jaxfuse.graph import Edit, Graph, Scope, descend, primitives, purity
+from jaxfuse.graph.casts import cast_like, vary, zeros
 from jaxfuse.graph.convolutions import with_fast_convolutions
 from jaxfuse.graph.divergence import (
+    divergent_axes,
     localized,
     rule_sums_a_gradient,
     vary_operands,
     without_communication,
 )
-from jaxfuse.graph.splicing import FlatFunction, cast_like, vary, zeros
+from jaxfuse.graph.splicing import FlatFunction
 from jaxfuse.graph.switch import Derivative, joined, switch
 from jaxfuse.graph.uniformity import Axes
 
@@ -39,7 +41,7 @@ def run_sides(pred: Any, sides: Sequence[ClosedJaxpr], recomputes: bool) -> list
     if all(_suits_switch(side, rules=not has_refs) for side in sides):
         derivative = Derivative(recomputes and not has_refs, guarded=True)
         return switch(pred, list(map(jaxpr_as_fun, sides)), [], derivative)
-    axes = compat.varying_axes(jax.typeof(pred))
+    axes = divergent_axes(pred)
     operands = vary_operands([*inputs.values()], axes)
     results = [joined(*pair) for pair in zip(*(side.out_avals for side in sides), strict=True)]
 

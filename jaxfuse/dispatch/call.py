@@ -44,6 +44,8 @@ class Call(abc.ABC):
     in_tree: Any
     out_tree: Any
     keeps_unused: bool
+    # Whether `Program.aliases` can be heeded. Otherwise JAX pairs buffers by shape and order.
+    takes_aliases = False
     # For each input and output, what `in_shardings` and `out_shardings` say.
     _stated_in: Sequence[Any]
     _stated_out: Sequence[Any]

@@ -13,6 +13,7 @@ from jax._src.lib import _jax
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from jaxfuse import compat
 from jaxfuse.dispatch.call import Call, Dispatcher, Jit, Program, Serve, explaining_bad_leaves
 
 
@@ -75,6 +76,8 @@ class _PrivateCall(Call):
         self.in_tree, self.out_tree = traced.in_tree, traced.out_tree
         self._stated_in, self._stated_out = params["in_shardings"], params["out_shardings"]
         self._arg_names = traced.arg_names
+        # Effects add arguments and results of their own.
+        self.takes_aliases = not compat.has_side_effects(params["jaxpr"])
         self.program = Program(
             params["jaxpr"], params["donated_invars"], params["compiler_options_kvs"]
         )

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Var, jaxpr_as_fun
+from jax.extend.core import Var
 
 from jaxfuse.dispatch.call import Call, Dispatcher, Jit, Program, Serve, explaining_bad_leaves
 
@@ -91,10 +91,10 @@ class _PublicCall(Call):
             options["donate_argnums"] = [at for at, given in enumerate(program.donated) if given]
             if "in_shardings" in self._jit.options:
                 options["in_shardings"] = tuple(self._formats)
-            evaluate, results = jaxpr_as_fun(program.jaxpr), self.out_tree
+            jaxpr, results = program.jaxpr, self.out_tree
 
             def rewritten(*leaves: Any) -> Any:
-                return results.unflatten(evaluate(*leaves))
+                return results.unflatten(jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *leaves))
 
             rewritten.__name__ = self.name
             self._jit.runners[program] = jax.jit(rewritten, **options)

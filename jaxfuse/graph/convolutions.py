@@ -18,8 +18,8 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, primitives
 from jax.interpreters import ad, mlir
 
 from jaxfuse import compat
+from jaxfuse.graph.casts import zeros
 from jaxfuse.graph.inlining import map_bodies
-from jaxfuse.graph.splicing import zeros
 
 _PLAIN = primitives.conv_general_dilated_p
 

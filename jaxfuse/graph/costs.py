@@ -31,8 +31,11 @@ def size(atom: Atom) -> int:
 
 
 def nbytes(atom: Atom) -> int:
-    aval = atom.aval
-    return size(atom) * aval.dtype.itemsize if isinstance(aval, compat.ShapedArray) else 0
+    if not isinstance(aval := atom.aval, compat.ShapedArray):
+        return 0
+    if not hasattr(aval.dtype, "itemsize"):  # As a quantized type.
+        aval = compat.physical_aval(aval)
+    return math.prod(aval.shape) * aval.dtype.itemsize
 
 
 def flops(eqn: JaxprEqn) -> int:

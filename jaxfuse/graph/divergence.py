@@ -9,38 +9,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse import compat
 from jaxfuse.graph import primitives
 from jaxfuse.graph.bodies import Scope, descend
+from jaxfuse.graph.casts import retype, vary
 from jaxfuse.graph.costs import is_array
 from jaxfuse.graph.dependencies import Graph, variables
-from jaxfuse.graph.splicing import Edit, FlatFunction, vary
+from jaxfuse.graph.splicing import Edit, FlatFunction
 from jaxfuse.graph.uniformity import Axes
 
-# Changes the axes over which a value's type varies, and nothing else. So does its transpose.
-_retype_p = Primitive("retype_varying")
-_retype_p.def_impl(lambda value, *, add, drop: value)
-_retype_p.def_abstract_eval(
-    lambda aval, *, add, drop: aval.update(
-        sharding=aval.sharding.update(mesh=jax.sharding.get_abstract_mesh()),
-        manual_axis_type=aval.mat.update(varying=(aval.mat.varying | add) - drop),
-    )
-)
-ad.deflinear2(_retype_p, lambda ct, x, *, add, drop: [_retype_p.bind(ct, add=drop, drop=add)])
-batching.defvectorized(_retype_p)
-mlir.register_lowering(_retype_p, lambda ctx, value, *, add, drop: [value])
 
-
-def _retype(value: Any, axes: Axes, varying: Axes) -> Any:
-    """`value`, varying over those of `axes` that are in `varying`."""
-    if not isinstance(aval := jax.typeof(value), compat.ShapedArray):
-        return value
-    own = compat.varying_axes(aval)
-    add, drop = (axes & varying) - own, (axes & own) - varying
-    return _retype_p.bind(value, add=add, drop=drop) if add or drop else value
+def divergent_axes(pred: Any) -> Axes:
+    """The axes over which a gradient in a branch on `pred` would be summed, though `pred` varies."""
+    return compat.varying_axes(jax.typeof(pred)) if compat.checks_varying_axes() else frozenset()
 
 
 def vary_operands(operands: Sequence[Any], axes: Axes) -> list[Any]:
@@ -54,8 +37,8 @@ def localized(branch: FlatFunction, avals: Sequence[Any], axes: Axes) -> FlatFun
 
     def retyped(*args: Any) -> list[Any]:
         types = (getattr(getattr(aval, "mat", None), "varying", axes) for aval in avals)
-        results = branch(*(_retype(arg, axes, own) for arg, own in zip(args, types, strict=True)))
-        return [_retype(result, axes, axes) for result in results]
+        results = branch(*(retype(arg, axes, own) for arg, own in zip(args, types, strict=True)))
+        return [retype(result, axes, axes) for result in results]
 
     return retyped
 
@@ -77,7 +60,7 @@ def _local_form(eqn: JaxprEqn, axes: Axes) -> FlatFunction:
     def run(value: Any) -> list[Any]:
         if others := tuple(axis for axis in eqn.params["axes"] if axis not in axes):
             [value] = compat.bind(eqn, [value], axes=others)
-        return [_retype(value, axes, compat.varying_axes(eqn.outvars[0].aval))]
+        return [retype(value, axes, compat.varying_axes(eqn.outvars[0].aval))]
 
     return run
 

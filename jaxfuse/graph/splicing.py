@@ -7,14 +7,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun, primitives
-from jax.interpreters.ad import zeros_like_aval
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from jaxfuse import compat
 from jaxfuse.compat import Atom
+from jaxfuse.graph.casts import cast_like
 from jaxfuse.graph.costs import is_array
 from jaxfuse.graph.dependencies import Graph, variables
 from jaxfuse.graph.inlining import copy_into, inline_calls
@@ -60,34 +58,9 @@ def with_jvp(fun: FlatFunction, rule: Callable[..., Any]) -> FlatFunction:
     return wrapped
 
 
-def zeros(aval: Any) -> Any:
-    """Zeros of any array type. Those of a key are a key, where a tangent's would be `float0`."""
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        return cast_like(jnp.zeros(aval.shape, aval.dtype), aval)
-    return zeros_like_aval(aval)
-
-
 def barrier(*values: Any) -> list[Any]:
     """The values, of which none can be used before all are there. Each keeps its varying axes."""
     return compat.optimization_barrier(values)
-
-
-def vary(value: Any, axes: frozenset[Any]) -> Any:
-    """`value`, varying over these `shard_map` axes as well as its own."""
-    missing = axes - compat.varying_axes(jax.typeof(value))
-    return lax.pcast(value, tuple(sorted(missing, key=str)), to="varying") if missing else value
-
-
-def cast_like(value: Any, aval: Any) -> Any:
-    """`value` with the weak type, varying axes and explicit sharding of `aval`."""
-    value = vary(value, compat.varying_axes(aval))
-    if jax.typeof(value).sharding.spec != aval.sharding.spec:
-        value = jax.sharding.reshard(value, aval.sharding)
-    if jax.typeof(value).weak_type != aval.weak_type:
-        value = primitives.convert_element_type_p.bind(
-            value, new_dtype=value.dtype, weak_type=aval.weak_type, sharding=None
-        )
-    return value
 
 
 class Edit:

@@ -20,11 +20,12 @@ from jax.interpreters import ad
 
 from jaxfuse import compat
 from jaxfuse.graph import purity
+from jaxfuse.graph.casts import cast_like, zeros
 from jaxfuse.graph.convolutions import with_fast_convolutions
-from jaxfuse.graph.divergence import localized, vary_operands, without_communication
+from jaxfuse.graph.divergence import divergent_axes, localized, vary_operands, without_communication
 from jaxfuse.graph.primitives import CUSTOM_VJPS
 from jaxfuse.graph.propagation import propagate
-from jaxfuse.graph.splicing import FlatFunction, cast_like, with_jvp, zeros
+from jaxfuse.graph.splicing import FlatFunction, with_jvp
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,7 @@ def switch(
     pred: Any, branches: Sequence[FlatFunction], operands: Sequence[Any], derivative: Derivative
 ) -> list[Any]:
     """`branches[pred](*operands)`."""
-    axes = compat.varying_axes(jax.typeof(pred))
+    axes = divergent_axes(pred)
     avals = [jax.typeof(operand) for operand in operands]
     traced = [compat.trace(branch, avals) for branch in branches]
     # What the branches close over becomes an operand, so that transformations reach it.
@@ -149,7 +150,7 @@ def _jvp(
 
         if derivative.recomputes:
             return from_residuals(*side.run(*operands)[1])
-        axes = compat.varying_axes(jax.typeof(index))
+        axes = divergent_axes(index)
         return list(localized(from_residuals, side.stored, axes)(*kept[side]))
 
     linears = [_pruned(linear, side) for side in sides]

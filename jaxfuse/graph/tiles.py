@@ -13,13 +13,13 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jaxfuse import compat
 from jaxfuse.compat import Atom
-from jaxfuse.graph import primitives
+from jaxfuse.graph import primitives, purity
 from jaxfuse.graph.bodies import bodies, holds
+from jaxfuse.graph.casts import cast_like
 from jaxfuse.graph.dependencies import Graph
 from jaxfuse.graph.dimensions import Flow, Part, Partial
 from jaxfuse.graph.rows import shifted
 from jaxfuse.graph.source import is_library_function
-from jaxfuse.graph.splicing import cast_like
 from jaxfuse.graph.stretches import Stretch
 from jaxfuse.graph.switch import switch, switch_p
 
@@ -30,6 +30,10 @@ COMBINE: dict[Partial, Callable[[Any, Any], Any]] = {
     Partial.ALL: lax.bitwise_and,
     Partial.ANY: lax.bitwise_or,
 }
+
+CUSTOM_VJP_UNDER_TRANSFORMATION = (
+    "the work holds a custom VJP, and a transformation around the step may differentiate it"
+)
 
 _Values = dict[tuple[Var, Part], Any]
 
@@ -248,6 +252,15 @@ def derivatives_differ(stretch: Stretch) -> bool:
     """
     custom = any(holds(stretch.graph.eqns[i], primitives.CUSTOM_DERIVATIVES) for i in stretch.flows)
     return custom or not {Partial.MAX, Partial.MIN}.isdisjoint(stretch.parts.values())
+
+
+def holds_custom_vjp(stretch: Stretch, *beside: int) -> bool:
+    """Whether tiles need a derivative that holds one. JAX fails to batch such a rule."""
+    if not derivatives_differ(stretch):
+        return False
+    eqns = [stretch.graph.eqns[index] for index in (*stretch.flows, *beside)]
+    inner = (each for eqn in eqns for each in purity.contents(eqn, rules=True))
+    return any(eqn.primitive.name in primitives.CUSTOM_VJPS for eqn in inner)
 
 
 def inputs_of(stretch: Stretch) -> list[Var]:

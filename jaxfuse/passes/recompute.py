@@ -26,10 +26,11 @@ from jaxfuse.graph import (
     nbytes,
     variables,
 )
+from jaxfuse.graph.casts import cast_like
 from jaxfuse.graph.inlining import copy_into
 from jaxfuse.graph.residuals import Cut, cheapest_cut
 from jaxfuse.graph.scans import backward_loops, plan_stacked, recompute_stacked
-from jaxfuse.graph.splicing import barrier, cast_like
+from jaxfuse.graph.splicing import barrier
 
 # How many FLOPs a byte of memory is worth, at each whole level of effort.
 _FLOPS_PER_BYTE = (0, 8, 64, 256, 1024, 1e6)

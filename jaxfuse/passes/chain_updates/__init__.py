@@ -10,6 +10,7 @@ from jaxfuse.arguments import check_choice, format_bytes
 from jaxfuse.context import Context
 from jaxfuse.graph import Graph, Scope, descend, nbytes
 from jaxfuse.graph.scans import Scan, backward_loops, plan_stacked, recompute_stacked
+from jaxfuse.graph.tiles import CUSTOM_VJP_UNDER_TRANSFORMATION, holds_custom_vjp
 from jaxfuse.passes.chain_updates import barriers
 from jaxfuse.passes.chain_updates.in_loop import overwritten, update_in_loop
 from jaxfuse.passes.chain_updates.stacked import LayerUpdates, plan_layers
@@ -74,6 +75,11 @@ class ChainUpdates:
         for reason, eqn in plan.blockers:
             context.declined(f"stacked updates stay after the loop: {reason}", eqn, _UNBLOCK)
         if not plan.gradients:
+            return graph
+        if context.nested and holds_custom_vjp(plan.stretch, plan.loop):
+            context.declined(
+                f"stacked updates stay after the loop: {CUSTOM_VJP_UNDER_TRANSFORMATION}", loop
+            )
             return graph
         if self.order == "auto" and (loss := _why_it_loses(plan, scope, context)):
             context.declined(f"stacked updates stay after the loop: {loss}", loop, _FORCE)

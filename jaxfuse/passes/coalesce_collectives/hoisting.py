@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 from jaxfuse import compat
 from jaxfuse.compat import Atom
 from jaxfuse.graph import Edit, Graph, as_function, variables
-from jaxfuse.graph.splicing import cast_like, vary
+from jaxfuse.graph.casts import cast_like, vary
 from jaxfuse.passes.coalesce_collectives.loops import Loop
 from jaxfuse.passes.coalesce_collectives.sums import ADDITIONS, Sum, scale_of, wider
 

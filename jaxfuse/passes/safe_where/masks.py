@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn
 from jaxfuse.graph import (
     is_inexact,
 )
-from jaxfuse.graph.splicing import cast_like
+from jaxfuse.graph.casts import cast_like
 
 
 def is_where(eqn: JaxprEqn) -> bool:

@@ -100,8 +100,10 @@ class _Planner:
                 self.declined.append((Obstacle.EFFECT, index))
 
         gate = next((i for i in gates if i in outcomes.folding), gates[0])
-        if in_the_way(gate) is Obstacle.AUTOMATIC_AXES and self._is_large([gate]):
-            self.declined.append((Obstacle.AUTOMATIC_AXES, gate))
+        # A select that can't fold discards nothing, so no work was found stuck behind it.
+        blocked = in_the_way(gate)
+        if blocked in (Obstacle.AUTOMATIC_AXES, Obstacle.SHARDING) and self._is_large([gate]):
+            self.declined.append((blocked, gate))
         if outcomes.lost or not (skippable := outcomes.skippable()):
             return None
         if reason := self._why_not(skippable, ()):

@@ -11,8 +11,8 @@ from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
 from jaxfuse import compat
 from jaxfuse.compat import Atom
 from jaxfuse.graph import Edit, Graph, Scope, bodies, is_array
+from jaxfuse.graph.casts import cast_like
 from jaxfuse.graph.folding import find_constants, value_of
-from jaxfuse.graph.splicing import cast_like
 from jaxfuse.graph.switch import Derivative, switch
 from jaxfuse.passes.select_to_cond.planning import Move
 from jaxfuse.passes.select_to_cond.profit import unfused_work

@@ -78,10 +78,10 @@ def _tile(jaxpr: ClosedJaxpr, scope: Scope, tiles: int | None, context: Context)
 
     def plan_for(timeline: Timeline) -> Plan | str:
         if on_one_device(context, scope):
-            return plan(timeline, tiles, None, untiled)
+            return plan(timeline, tiles, None, untiled, context.nested)
         if scope.parents or context.devices is None:
             return "the shardings of the rows can't be seen here"
-        return plan(timeline, tiles, Shardings(timeline.graph, context), untiled)
+        return plan(timeline, tiles, Shardings(timeline.graph, context), untiled, context.nested)
 
     best = plan_for(timeline)
     if isinstance(best, str) or not best.pays:

@@ -5,7 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfuse.graph.splicing import FlatFunction, cast_like
+from jaxfuse.graph.casts import cast_like
+from jaxfuse.graph.splicing import FlatFunction
 from jaxfuse.graph.stretches import Stretch
 from jaxfuse.graph.tiles import Tile, empty_total, inputs_of
 

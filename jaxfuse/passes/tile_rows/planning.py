@@ -7,6 +7,7 @@ from collections.abc import Collection
 from jax.extend.core import Var
 
 from jaxfuse.graph import Timeline, nbytes
+from jaxfuse.graph.tiles import CUSTOM_VJP_UNDER_TRANSFORMATION, holds_custom_vjp
 from jaxfuse.passes.tile_rows.candidates import Candidate, candidates
 from jaxfuse.passes.tile_rows.sharding import Shardings, Split, runs_in_shard
 
@@ -35,15 +36,21 @@ class Plan:
 
 
 def plan(
-    timeline: Timeline, tiles: int | None, shardings: Shardings | None, untiled: Collection[Var]
+    timeline: Timeline,
+    tiles: int | None,
+    shardings: Shardings | None,
+    untiled: Collection[Var],
+    nested: bool,
 ) -> Plan | str:
     """The plan with the lowest peak if one pays, else the one that tiles the most; or why none.
 
     Only stretches whose values are all among `untiled` count, so that none is tiled twice.
     """
     plans = []
-    why_none = "no sharded dimension leaves each device several rows of its own"
     sharded = shardings is not None and not shardings.all_replicated
+    why_none = "there is no intermediate to tile"
+    if sharded:
+        why_none = "no sharded dimension leaves each device several rows of its own"
     for candidate in candidates(timeline) if timeline.graph.eqns else ():
         split = None
         if shardings is not None and sharded:
@@ -51,10 +58,13 @@ def plan(
         if split and not runs_in_shard(candidate.stretch):
             why_none = "the stretch holds a while loop, shard_map or placement for the whole mesh"
             continue
+        if nested and holds_custom_vjp(candidate.stretch):
+            why_none = CUSTOM_VJP_UNDER_TRANSFORMATION
+            continue
         if (split or not sharded) and all(var in untiled for var in candidate.stretch.parts):
             plans.append(_plan_for(candidate, tiles, split))
     if not plans:
-        return why_none if sharded else "there is no intermediate to tile"
+        return why_none
     if paying := [each for each in plans if each.pays]:
         least = min(each.peak for each in paying)
         tied = [each for each in paying if each.peak <= least * (_TIE_FORCED if tiles else _TIE)]
@@ -65,7 +75,8 @@ def plan(
 
 def _plan_for(candidate: Candidate, forced: int | None, split: Split | None) -> Plan:
     before, shards = candidate.timeline.peak, split.shards if split else 1
-    if not candidate.stretch.flows or not candidate.shrinking_bytes:
+    has_rows = any(isinstance(part, int) for part in candidate.stretch.parts.values())
+    if not has_rows or not candidate.shrinking_bytes:
         return Plan(candidate, 1, split, before, pays=False)
     tiles = forced or _tiles_that_pay(candidate, shards)
     peak = candidate.peak(tiles, shards)
