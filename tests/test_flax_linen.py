@@ -119,6 +119,7 @@ def test_fresh_state_compiles_once(mesh, where):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.usefixtures("private_dispatcher")
 def test_built_step_compiles_once(kind):
     mesh = jax.make_mesh((2, 2), ("a", "b"), (getattr(jax.sharding.AxisType, kind),) * 2)
     step = make_train_step(loss, mesh=mesh, shard_optimizer=True, strict=True)

@@ -71,7 +71,7 @@ def test_a_value_of_a_quantized_type_has_a_size_and_a_zero():
     pack = lambda x: lax.convert_element_type(x.astype(jnp.int8), QUANTIZED)
     unpack = lambda q: lax.convert_element_type(q, jnp.int8).astype(jnp.float32)
     fun = lambda x, flag: jnp.where(flag, unpack(pack(4 * x)) @ W, x)
-    assert_same(jaxfuse.fuse(fun, strict=True)(X, True), fun(X, True))
+    assert_same(jaxfuse.fuse(fun, strict=True)(X, True), jax.jit(fun)(X, True))
     assert not jax.jit(lambda flag: unpack(jaxfuse.conditional_block(flag, pack, X)))(False).any()
 
 
