@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxfuse
-from benchmarks import processes, workloads
+from benchmarks import families, images, processes, workloads
 from benchmarks.measure import MIB, compared, entrant, figures, fuse, h100s, jit, timed
 from jaxfuse.graph import total_flops
 from jaxfuse.kernels.build import build
@@ -86,6 +86,22 @@ def gpt():
 @benchmark
 def long_context():
     yield from run(workloads.long_context(), AS_FAST, rounds=7, calls=1, peak=AS_SMALL)
+
+
+@benchmark
+def convnet():
+    yield from run(images.convnet(), AS_FAST, rounds=7, calls=1, peak="<= 0.5x")
+
+
+@benchmark
+def unet():
+    yield from run(images.unet(), AS_FAST, rounds=7, calls=1, peak="<= 0.5x")
+
+
+@benchmark
+def primitives():
+    for name in families.FAMILIES:
+        yield from families.measure(name, ">= 0.8x")
 
 
 @benchmark
