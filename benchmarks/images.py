@@ -72,7 +72,10 @@ def unet(batch=64, size=32):
 
     def loss(params, batch):
         images, (first, second) = batch[0], jax.random.split(batch[1])
-        times, noise = jax.random.uniform(first, len(images)), jax.random.normal(second, images.shape)
+        times, noise = (
+            jax.random.uniform(first, len(images)),
+            jax.random.normal(second, images.shape),
+        )
         angles = jnp.pi / 2 * times[:, None, None, None]
         noisy = jnp.cos(angles) * images + jnp.sin(angles) * noise
         return ((model.apply(params, noisy, times) - noise) ** 2).mean()
