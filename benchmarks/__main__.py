@@ -1,48 +1,12 @@
-"""Prints the table of targets: `python -m benchmarks [NAME ...]`."""
+"""`python -m benchmarks [NAME ...]` prints the table of targets. `... gpu` is a first run on a GPU."""
 
-import argparse
-import gc
-import importlib
 import sys
 
-import jax
+if sys.argv[1:2] == ["gpu"]:
+    from benchmarks import gpu
 
-import jaxfuse
-from benchmarks.targets import BENCHMARKS
+    sys.exit(gpu.main(sys.argv[2:]))
+else:
+    from benchmarks import table
 
-
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
-    names = parser.parse_args().names or list(BENCHMARKS)
-    if unknown := [name for name in names if name not in BENCHMARKS]:
-        parser.error(f"no benchmark is called {unknown[0]}")
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
-    print(f"{'':53} {'jit':>9} {'fuse':>9} {'ratio':>7}  target")
-    missed = False
-    for name in names:
-        if absent := missing_for(name):
-            print(f"{name:18} skipped: {absent}")
-            continue
-        for result in BENCHMARKS[name]():
-            print(f"{name:18} {result}", flush=True)
-            missed |= not result.met
-        jax.clear_caches()
-        gc.collect()
-    sys.exit(missed)
-
-
-def missing_for(name):
-    try:
-        if name.startswith("h100"):
-            jaxfuse.offline_devices("h100")
-        elif name.startswith("nnx"):
-            importlib.import_module("flax.nnx")
-    except jaxfuse.JaxfuseError:
-        return "needs the extra 'offline'"
-    except ImportError:
-        return "this release of Flax can't import NNX on this release of JAX"
-
-
-if __name__ == "__main__":
-    main()
+    table.main()

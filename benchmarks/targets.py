@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxfuse
-from benchmarks import families, images, processes, workloads
+from benchmarks import families, images, never_worse, processes, workloads
 from benchmarks.measure import MIB, compared, entrant, figures, fuse, h100s, jit, timed
 from jaxfuse.graph import total_flops
 from jaxfuse.kernels.build import build
@@ -267,6 +267,16 @@ def h100_update_only():
     before, after = compile_both(workloads.update_only(), h100s(), passes=passes)
     yield from memory(before, after, temporaries="< 4")
     yield compared("launches", before.launches, after.launches, "<= 20")
+
+
+@benchmark
+def h100_never_worse():
+    yield from never_worse.results(never_worse.WORKLOADS)
+
+
+@benchmark
+def h100_optimizers():
+    yield from never_worse.results(never_worse.UPDATES)
 
 
 @benchmark

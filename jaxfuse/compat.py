@@ -4,6 +4,7 @@ No other module imports `jax._src` or looks at a version, but for `dispatch.priv
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -191,6 +192,28 @@ def variant_of(base: Primitive, *own_params: str, batch: Callable[..., Any]) -> 
     return variant
 
 
+def open_to_checkify_and_remat(
+    primitive: Primitive, body_of: Callable[[Mapping[str, Any]], ClosedJaxpr]
+) -> None:
+    """Has `checkify` and the derivative of `checkpoint` take an equation as a call of its body."""
+    call = primitives.closed_call_p
+
+    def check(*args: Any, **params: Any) -> Any:
+        body = body_of(params)
+        # Newer versions pass a context first.
+        *context, error, enabled = args[: len(args) - len(body.in_avals)]
+        operands = args[len(context) + 2 :]
+        checkify_jaxpr: Any = checkify.checkify_jaxpr
+        return checkify_jaxpr(*context, body, enabled, error, *operands)
+
+    def split(saveable: Any, unknown: Any, instantiated: Any, eqn: JaxprEqn) -> Any:
+        as_call = eqn.replace(primitive=call, params={"call_jaxpr": body_of(eqn.params)})
+        return pe.partial_eval_jaxpr_custom_rules[call](saveable, unknown, instantiated, as_call)
+
+    checkify.error_checks[primitive] = check
+    pe.partial_eval_jaxpr_custom_rules[primitive] = split
+
+
 # Equations
 
 
@@ -375,13 +398,27 @@ def inside(eqn: JaxprEqn) -> Iterator[None]:
         yield
 
 
+@dataclasses.dataclass(frozen=True)
+class _Gpu(jax.sharding.AbstractDevice):
+    """Triton reads its kind. Mosaic reads its capability, and without one assumes Hopper."""
+
+    compute_capability: str = "9.0"
+
+
 @contextlib.contextmanager
-def kernel_context(device_kind: str | None = None) -> Iterator[None]:
-    """No mesh and no varying axes, as a kernel sees it. Triton reads the GPU's kind from here."""
-    device = jax.sharding.AbstractDevice(device_kind, None, "gpu") if device_kind else None
+def kernel_context(device_kind: str | None = None, capability: str = "9.0") -> Iterator[None]:
+    """No mesh and no varying axes, as a kernel sees it, and the GPU that it is for."""
+    device = _Gpu(device_kind, None, "gpu", capability) if device_kind else None
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
     with config._check_vma(False), jax.sharding.use_abstract_mesh(mesh):
         yield
+
+
+def distributed_store() -> Any:
+    """The key-value store of `jax.distributed`, or `None` if that is not running."""
+    from jax._src import distributed
+
+    return distributed.global_state.client
 
 
 def is_plain(eqn: JaxprEqn) -> bool:

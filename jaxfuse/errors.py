@@ -10,4 +10,4 @@ class MemoryLimitError(JaxfuseError):
 
 
 class JaxfuseWarning(UserWarning):
-    """A pass failed and was left out."""
+    """Something was left out or done a slower way, such as a pass that failed. The step runs."""

@@ -18,6 +18,7 @@ from jaxfuse.tolerance import first_difference, jitter
 needs_mosaic = pytest.mark.skipif(not compat.HAS_MOSAIC_GPU, reason="needs in-place Mosaic GPU")
 needs_triton = pytest.mark.skipif(not compat.HAS_TRITON, reason="this JAX has no Pallas Triton")
 TRITON = pytest.param("triton", marks=needs_triton)
+BACKENDS = pytest.param("mosaic", marks=needs_mosaic), TRITON
 
 
 def import_nnx():

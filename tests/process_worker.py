@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import P, lax
+from jax.experimental import multihost_utils
 from jaxlib import _jax
 
 import jaxfuse
+from jaxfuse.kernels import agreement, probe
+from jaxfuse.kernels.mosaic import Mosaic
 from jaxfuse.report.hlo import read_figures
 from jaxfuse.tolerance import first_difference
 from jaxfuse.tuning import tune
@@ -46,6 +49,31 @@ def train(step, state, batches):
     return state
 
 
+def verdicts(process):
+    """What this process is told of back ends that work in both, fail in one, or are asked late."""
+
+    def try_out(backend, device):
+        if backend.title == "broken" and process == 1:
+            raise RuntimeError("no toolkit")
+
+    def verdict(title, devices=None):
+        backend = type("Named", (Mosaic,), {"title": title})(interpret=False)
+        try:
+            jax.eval_shape(lambda: probe.require(backend, devices or jax.devices()))
+        except (probe.Unusable, agreement.NoAnswer) as error:
+            return str(error)
+
+    probe._try_out = try_out
+    found = {title: verdict(title) for title in ("sound", "broken")}
+    found["local"] = verdict("broken", jax.local_devices())
+    agreement.PATIENCE_SECONDS = 1
+    for turn in range(2):
+        if turn == process:
+            found["late"] = verdict("late")
+        multihost_utils.sync_global_devices("turn")
+    return found
+
+
 def main(port, process):
     address = f"127.0.0.1:{port}"
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
@@ -71,7 +99,8 @@ def main(port, process):
         )
     tuned = tune(step, {"a": state["a"]}, batches, passes=[jaxfuse.CoalesceCollectives()])
     errors = [row.error for row in tuned.rows if row.error]
-    print(json.dumps({"runs": runs, "tuned": repr(tuned.passes), "errors": errors}), flush=True)
+    found = {"runs": runs, "tuned": repr(tuned.passes), "errors": errors}
+    print(json.dumps(found | {"kernels": verdicts(process)}), flush=True)
     jax.distributed.shutdown()
 
 

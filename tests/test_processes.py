@@ -52,3 +52,18 @@ def test_the_lowered_text_is_the_same_under_different_hash_seeds(results):
 def test_tune_gives_both_the_same_passes(results):
     assert results[0]["tuned"] == results[1]["tuned"]
     assert not results[0]["errors"]
+
+
+def test_both_get_kernels_or_neither_does(results):
+    first, second = (result["kernels"] for result in results)
+    assert first["sound"] is second["sound"] is None
+    assert first["broken"] == second["broken"] and "in process 1" in first["broken"]
+
+
+def test_a_process_that_compiles_alone_goes_on_and_the_late_one_follows_it(results):
+    first, second = (result["kernels"] for result in results)
+    assert first["late"] == second["late"] and "process 1 did not compile" in first["late"]
+
+
+def test_a_step_on_local_devices_depends_on_no_other_process(results):
+    assert [result["kernels"]["local"] is None for result in results] == [True, False]

@@ -40,13 +40,16 @@ class Backend(abc.ABC):
     Attributes:
         interpret: Whether the body runs as plain JAX, on any device.
         device_kind: The GPU to compile for, which need not be present.
+        capability: Its compute capability. Code for a newer one can abort the compiler.
     """
 
     interpret: bool
     device_kind: str | None = None
+    capability: str = "9.0"
 
     title: ClassVar[str]
     lacks: ClassVar[frozenset[str]]
+    exportable: ClassVar[bool]  # Whether `jax.export` accepts its custom call.
 
     @abc.abstractmethod
     def can_broadcast(self, shape: Shape, operand_shape: Shape) -> bool:

@@ -1,4 +1,4 @@
-"""Choosing a back end, and tracing a group's kernel with it."""
+"""The back ends on offer, and tracing a group's kernel with one."""
 
 import dataclasses
 import functools
@@ -13,32 +13,35 @@ from jaxfuse.kernels.backend import Backend
 from jaxfuse.kernels.generate import run_group
 from jaxfuse.kernels.group import Group
 from jaxfuse.kernels.mosaic import Mosaic
-from jaxfuse.kernels.primitive import without_deprecation_of_triton
+from jaxfuse.kernels.primitive import kernel_scope
 from jaxfuse.kernels.triton import Triton
 
-_AMPERE, _HOPPER = 8, 9
+_BACKENDS: dict[str, type[Mosaic | Triton]] = {"mosaic": Mosaic, "triton": Triton}
 
 
 class Unsupported(Exception):
     """There is no kernel for this device or this group. The message says why."""
 
 
-def choose_backend(name: str, interpret: bool, device: Any) -> Backend:
-    """The back end called `name`, or for `"auto"` the best for this device and this JAX."""
-    # AMD's GPUs have a name in this place.
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    generation = int(major) if major.isdigit() else None
-    runs_mosaic = compat.HAS_MOSAIC_GPU and (generation is None or generation >= _HOPPER)
-    chosen = Mosaic if name == "mosaic" or (name == "auto" and runs_mosaic) else Triton
-    if chosen is Triton and not compat.HAS_TRITON:
-        raise Unsupported("Triton kernels, which GPUs before Hopper need, ended with JAX 0.12.1")
+def backends(name: str, interpret: bool, device: Any) -> list[Backend]:
+    """The back ends that `name` allows and this JAX has, best first. `probe` tells which work."""
+    present = {"mosaic": compat.HAS_MOSAIC_GPU, "triton": compat.HAS_TRITON}
+    if interpret and name == "mosaic":
+        return [Mosaic(interpret=True)]  # Only its launch needs a newer JAX.
+    if name != "auto" and not present[name]:
+        needs = {"mosaic": "0.11.2 or later", "triton": "0.12.1 or earlier"}[name]
+        raise Unsupported(f"{_BACKENDS[name].title} kernels need JAX {needs}")
+    allowed = [_BACKENDS[each] for each in _BACKENDS if present[each] and name in (each, "auto")]
     if interpret:
-        return chosen(interpret=True)
-    if generation is None or generation < _AMPERE:
-        raise Unsupported(f"kernels need an NVIDIA GPU from Ampere on, not {device.device_kind}")
-    if chosen is Mosaic and not runs_mosaic:
-        raise Unsupported("Mosaic GPU kernels need JAX 0.11.2 or later and a GPU from Hopper on")
-    return chosen(interpret=False, device_kind=device.device_kind)
+        return [each(interpret=True) for each in allowed]
+    capability = getattr(device, "compute_capability", Backend.capability)
+    if not capability[:1].isdigit():  # AMD's GPUs have a name in this place.
+        raise Unsupported(f"kernels need an NVIDIA GPU, not {device.device_kind}")
+    return [each(False, device.device_kind, capability) for each in allowed]
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 @functools.lru_cache(maxsize=256)
@@ -54,12 +57,12 @@ def build(group: Group, backend: Backend, *arguments: jax.ShapeDtypeStruct) -> C
 
     launch.__name__ = launch.__qualname__ = group.name
     try:
-        with compat.kernel_context(backend.device_kind):
+        with kernel_scope(backend):
             if not backend.interpret:
                 _try_lowering(group, backend, arguments)
             return jax.make_jaxpr(jax.jit(launch))(*arguments)
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        cause = first_line(error)
         raise Unsupported(f"{backend.title} could not lower the kernel: {cause}") from error
 
 
@@ -68,5 +71,4 @@ def _try_lowering(group: Group, backend: Backend, arguments: Sequence[Any]) -> N
     kinds = {(leaf.shape, *(o.shape for o in leaf.operands)): leaf for leaf in group.leaves}
     leaves = tuple(dataclasses.replace(leaf, pooled=()) for leaf in kinds.values())
     sample = jax.jit(functools.partial(run_group, Group(group.formula, leaves), backend))
-    with without_deprecation_of_triton():
-        sample.trace(*arguments).lower(lowering_platforms=("cuda",))
+    sample.trace(*arguments).lower(lowering_platforms=("cuda",))

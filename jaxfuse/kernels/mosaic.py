@@ -1,4 +1,4 @@
-"""The Mosaic GPU back end, for Hopper and later."""
+"""The Mosaic GPU back end."""
 
 import math
 from collections.abc import Sequence
@@ -26,6 +26,7 @@ class Mosaic(Backend):
 
     title = "Mosaic GPU"
     lacks = frozenset({"cbrt", "ceil", "expm1", "floor", "log1p", "pow", "tan"})
+    exportable = True
 
     def can_broadcast(self, shape: Shape, operand_shape: Shape) -> bool:
         innermost, _ = blocks.runs(shape, operand_shape)[0]

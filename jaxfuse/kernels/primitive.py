@@ -2,14 +2,16 @@
 
 An in-place Pallas call has no derivative, loses weak types, and under Mosaic GPU works on refs,
 which are effects and may not vary over a mesh. So the call sits inside one equation, which has the
-types of the equations that it replaces, and turns back into them when it is transformed.
+types of the equations that it replaces, and turns back into them when it is transformed,
+checked, or lowered for another platform.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +20,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxfuse import compat
 from jaxfuse.graph import total_flops, variables
+from jaxfuse.kernels.backend import Backend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,7 @@ class _Reference:
     """The equations that a kernel stands for. They don't run, so they are not a sub-jaxpr."""
 
     jaxpr: ClosedJaxpr
+    backend: Backend
 
     @property
     def flops(self) -> int:
@@ -34,14 +38,21 @@ class _Reference:
         return f"<{len(self.jaxpr.eqns)} equations>"
 
 
-def call(kernel: ClosedJaxpr, reference: ClosedJaxpr, *arguments: Any) -> Sequence[jax.Array]:
+def call(
+    kernel: ClosedJaxpr, reference: ClosedJaxpr, backend: Backend, *arguments: Any
+) -> Sequence[jax.Array]:
     """Runs `kernel` in place of `reference`, which computes the same."""
-    return kernel_p.bind(*arguments, kernel=kernel, reference=_Reference(reference))
+    return kernel_p.bind(*arguments, kernel=kernel, reference=_Reference(reference, backend))
 
 
-def without_deprecation_of_triton() -> warnings.catch_warnings:
-    """The user has no Triton code to migrate, and on an older GPU nothing to migrate to."""
-    return warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+@contextlib.contextmanager
+def kernel_scope(backend: Backend) -> Iterator[None]:
+    """Where kernels are traced and lowered. Triton's deprecation is nothing a user can act on."""
+    with (
+        compat.kernel_context(backend.device_kind, backend.capability),
+        warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+    ):
+        yield
 
 
 def _run_eagerly(*arguments: Any, **params: Any) -> Sequence[jax.Array]:
@@ -50,10 +61,18 @@ def _run_eagerly(*arguments: Any, **params: Any) -> Sequence[jax.Array]:
 
 
 def _lower(
-    context: mlir.LoweringRuleContext, *operands: Any, kernel: ClosedJaxpr, reference: _Reference
+    context: mlir.LoweringRuleContext,
+    *operands: Any,
+    kernel: ClosedJaxpr,
+    reference: _Reference,
+    for_cuda: bool = False,
 ) -> Any:
+    backend = reference.backend
+    refused = context.module_context.lowering_parameters.for_export and not backend.exportable
+    if not backend.interpret and (refused or not for_cuda):
+        return mlir.lower_fun(jaxpr_as_fun(reference.jaxpr))(context, *operands)
     context = context.replace(avals_in=kernel.in_avals, avals_out=kernel.out_avals)
-    with compat.kernel_context(), without_deprecation_of_triton():
+    with kernel_scope(backend):
         return mlir.lower_fun(jaxpr_as_fun(kernel))(context, *operands)
 
 
@@ -98,6 +117,8 @@ kernel_p.multiple_results = True
 kernel_p.def_impl(_run_eagerly)
 kernel_p.def_abstract_eval(lambda *_, kernel, reference: reference.jaxpr.out_avals)
 mlir.register_lowering(kernel_p, _lower)
+mlir.register_lowering(kernel_p, functools.partial(_lower, for_cuda=True), platform="cuda")
 ad.primitive_jvps[kernel_p] = _jvp
 batching.primitive_batchers[kernel_p] = _batch
 partial_eval.custom_partial_eval_rules[kernel_p] = _partial_eval
+compat.open_to_checkify_and_remat(kernel_p, lambda params: params["reference"].jaxpr)

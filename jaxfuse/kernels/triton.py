@@ -1,4 +1,4 @@
-"""The Triton back end, for GPUs before Hopper and for JAX without in-place Mosaic kernels."""
+"""The Triton back end, for where in-place Mosaic GPU kernels don't work."""
 
 import importlib
 from collections.abc import Sequence
@@ -32,6 +32,7 @@ class Triton(Backend):
 
     title = "Triton"
     lacks = frozenset({"erf"})
+    exportable = False
 
     def can_broadcast(self, shape: Shape, operand_shape: Shape) -> bool:
         return True

@@ -1,17 +1,30 @@
 """Elementwise chains as Pallas kernels, many leaves to a launch."""
 
 import dataclasses
-from typing import Literal
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 from jax.extend.core import ClosedJaxpr
 
 from jaxfuse.arguments import check_choice, check_count
 from jaxfuse.context import Context, on_one_device
+from jaxfuse.errors import JaxfuseWarning
 from jaxfuse.graph import Edit, Graph, Scope, descend, inline_calls
-from jaxfuse.passes.fuse_elementwise.buffers import threading_of, threading_within
+from jaxfuse.passes.fuse_elementwise.buffers import boundary_within, outermost_boundary
 from jaxfuse.passes.fuse_elementwise.equations import is_elementwise
 from jaxfuse.passes.fuse_elementwise.planning import Kernel, plan
+
+if TYPE_CHECKING:
+    from jaxfuse.kernels.backend import Backend
+
+_TO_GET_KERNELS = (
+    "kernels need the ptxas and libdevice of a CUDA toolkit that supports this GPU: "
+    'pip install "jax[cuda13]", or set CUDA_ROOT to a toolkit'
+)
+_TO_AGREE = "compile the first step in every process at about the same time"
+_warned: set[str] = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +37,8 @@ class FuseElementwise:
     Attributes:
         policy: `"profitable"` takes only the updates of many small leaves, on a GPU. `"always"`
             takes every chain that it can.
-        backend: `"mosaic"`, `"triton"`, or `"auto"` to pick by the GPU and the version of JAX.
+        backend: `"mosaic"`, `"triton"`, or `"auto"` for the first of them that passes a test
+            kernel on the GPU. If none does, kernels are left out with a warning.
         interpret: Whether kernels run as plain JAX, which a CPU can do. It is for testing.
         min_ops: The fewest elementwise operations that make a chain.
     """
@@ -50,18 +64,42 @@ class FuseElementwise:
             return jaxpr
 
         # These load Pallas.
-        from jaxfuse.kernels.build import Unsupported, choose_backend
-        from jaxfuse.passes.fuse_elementwise.rewriting import rewrite
+        from jaxfuse.kernels.agreement import NoAnswer
+        from jaxfuse.kernels.build import Unsupported, backends
+        from jaxfuse.kernels.probe import Unusable
 
-        device = (context.devices or jax.devices())[0]
+        devices = context.devices or jax.devices()
         try:
-            backend = choose_backend(self.backend, self.interpret, device)
+            candidates = backends(self.backend, self.interpret, devices[0])
         except Unsupported as reason:
             context.declined(str(reason))
             return jaxpr
 
+        faults, hint = [], _TO_GET_KERNELS
+        for backend in candidates:
+            attempt = dataclasses.replace(context, findings=[])
+            try:
+                fused = self._run_with(backend, devices, jaxpr, attempt)
+            except Unusable as fault:
+                faults.append(str(fault))
+            except NoAnswer as silence:
+                faults, hint = [str(silence)], _TO_AGREE
+                break
+            else:
+                context.findings += attempt.findings
+                return fused
+        _leave_out("; ".join(faults), hint, context)
+        return jaxpr
+
+    def _run_with(
+        self, backend: "Backend", devices: Sequence[Any], jaxpr: ClosedJaxpr, context: Context
+    ) -> ClosedJaxpr:
+        from jaxfuse.kernels.build import Unsupported
+        from jaxfuse.kernels.probe import require
+        from jaxfuse.passes.fuse_elementwise.rewriting import rewrite
+
         flat = inline_calls(jaxpr)
-        threading = threading_of(flat, context.aliases)
+        boundary = outermost_boundary(flat, context.aliases, context.nested)
         shardings = dict(zip(flat.jaxpr.invars, context.in_shardings))
 
         def fuse_body(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
@@ -75,14 +113,16 @@ class FuseElementwise:
             graph = Graph(body)
             planned = plan(
                 graph,
-                always=always,
+                always=self.policy == "always",
                 min_ops=self.min_ops,
                 lacking=backend.lacks,
-                threading=threading_within(scope, threading),
+                boundary=boundary_within(scope, boundary),
                 shardings=None if whole else shardings,
             )
             for position, reason in planned.declined:
                 context.declined(reason, graph.eqns[position])
+            if planned.kernels:  # A step that gets none is not held up, or warned about.
+                require(backend, devices)
             edit = Edit(graph)
             for kernel in planned.kernels:
                 last = graph.eqns[kernel.chains[0].positions[-1]]
@@ -96,6 +136,14 @@ class FuseElementwise:
 
         fused = descend(flat, fuse_body)
         return jaxpr if fused is flat else fused
+
+
+def _leave_out(reason: str, hint: str, context: Context) -> None:
+    context.declined(reason, hint=hint)
+    if reason not in _warned:
+        _warned.add(reason)
+        message = f"FuseElementwise leaves its kernels out, and XLA does their work: {reason}"
+        warnings.warn(f"{message}. Hint: {hint}.", JaxfuseWarning, stacklevel=2)
 
 
 def _describe(kernel: Kernel, backend: str) -> str:

@@ -1,33 +1,69 @@
 """Which operand each result of a chain may overwrite without making XLA copy it first."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxfuse import compat
 from jaxfuse.compat import Atom
-from jaxfuse.graph import Graph, Scope, bodies, primitives
+from jaxfuse.graph import Graph, Scope, bodies, primitives, variables
 from jaxfuse.passes.fuse_elementwise.chains import Chain
 
 # For each output of a jaxpr that takes an input's buffer, that input.
 Threading = Mapping[Var, Var]
 
 
-def threading_of(jaxpr: ClosedJaxpr, aliases: Mapping[int, int]) -> Threading:
+@dataclasses.dataclass(frozen=True)
+class Boundary:
+    """What is known of the buffers that a jaxpr reads and returns.
+
+    Attributes:
+        threading: The outputs that take the buffers of inputs.
+        stored: The inputs that are in memory anyway. XLA may fuse what makes another into its reader.
+        fresh: Whether the other outputs get new buffers, from which nothing has to copy them.
+    """
+
+    threading: Threading
+    stored: frozenset[Var]
+    fresh: bool
+
+
+def outermost_boundary(jaxpr: ClosedJaxpr, aliases: Mapping[int, int], nested: bool) -> Boundary:
     """`aliases` pairs the positions of inputs with those of outputs."""
+    stored = frozenset(() if nested else jaxpr.jaxpr.invars)
+    return Boundary(_threading(jaxpr, aliases), stored, fresh=not nested)
+
+
+def boundary_within(scope: Scope, outermost: Boundary) -> Boundary:
+    """Follows the donated state into a sub-jaxpr. A loop's carry is threaded in any case."""
+    boundary = outermost
+    for eqn in scope.parents:
+        threading: dict[Var, Var] = {}
+        stored: set[Var] = set()
+        for body in bodies(eqn):
+            threading |= _threading(body, _aliases(eqn, body, boundary.threading))
+            stored.update(_stored(eqn, body, boundary.stored))
+        boundary = Boundary(threading, frozenset(stored), fresh=False)
+    return boundary
+
+
+def _threading(jaxpr: ClosedJaxpr, aliases: Mapping[int, int]) -> Threading:
     inputs, outputs = jaxpr.jaxpr.invars, jaxpr.jaxpr.outvars
     pairs = ((outputs[target], inputs[source]) for source, target in aliases.items())
     return {output: source for output, source in pairs if isinstance(output, Var)}
 
 
-def threading_within(scope: Scope, outermost: Threading) -> Threading:
-    """Follows the donated state into a sub-jaxpr. A loop's carry is threaded in any case."""
-    threading = outermost
-    for eqn in scope.parents:
-        outer, threading = threading, {}
-        for body in bodies(eqn):
-            threading |= threading_of(body, _aliases(eqn, body, outer))
-    return threading
+def _stored(eqn: JaxprEqn, body: ClosedJaxpr, outer: frozenset[Var]) -> Sequence[Var]:
+    name, inputs = eqn.primitive.name, body.jaxpr.invars
+    if name == "scan":
+        # XLA unrolls a loop of one trip. The other inputs are slices.
+        loops = eqn.params["length"] > (eqn.params["unroll"] or eqn.params["length"])
+        return inputs[: sum(compat.scan_counts(eqn))] if loops else ()
+    if name in ("while", "cond"):
+        return inputs
+    given = outer.intersection(variables(eqn.invars))
+    return [var for var, atom in zip(inputs, eqn.invars) if isinstance(atom, Var) and atom in given]
 
 
 def _aliases(eqn: JaxprEqn, body: ClosedJaxpr, outer: Threading) -> dict[int, int]:

@@ -11,7 +11,7 @@ from jax.sharding import Sharding
 from jaxfuse.graph import Graph, primitives, size, variables
 from jaxfuse.kernels.group import MAX_ELEMENTS, Group, Leaf, Operand, Shape
 from jaxfuse.passes.fuse_elementwise import profit
-from jaxfuse.passes.fuse_elementwise.buffers import Threading, overwritten
+from jaxfuse.passes.fuse_elementwise.buffers import Boundary, Threading, overwritten
 from jaxfuse.passes.fuse_elementwise.chains import MAX_BUFFERS, Chain, find_chains
 from jaxfuse.passes.fuse_elementwise.equations import is_elementwise
 from jaxfuse.passes.fuse_elementwise.placement import Placement, place
@@ -54,7 +54,7 @@ def plan(
     always: bool,
     min_ops: int,
     lacking: Collection[str],
-    threading: Threading,
+    boundary: Boundary,
     shardings: Mapping[Var, Sharding | None] | None,
 ) -> Plan:
     """Plans the kernels of one jaxpr.
@@ -64,12 +64,13 @@ def plan(
         always: Whether to take what is legal, and not only what should pay.
         min_ops: The fewest operations that make a chain.
         lacking: The operations that the back end doesn't have.
-        threading: The outputs that take the buffers of inputs.
+        boundary: What is known of the buffers of its inputs and outputs.
         shardings: What is known of the inputs' shardings, or `None` on one device.
     """
     chains = find_chains(graph, lacking)
     declined = list(_splits(graph, chains, lacking)) if always else []
-    inputs = frozenset(graph.invars)
+    threading = boundary.threading
+    objections = profit.Objections(graph, chains, boundary)
 
     def decline(chains: Iterable[Chain], reason: str) -> None:
         declined.extend(
@@ -77,7 +78,7 @@ def plan(
         )
 
     def admit(chain: Chain) -> Placement | str:
-        if not always and (objection := profit.objection(graph, chain, inputs)):
+        if not always and (objection := objections.to(chain)):
             return objection
         return Placement() if shardings is None else place(graph, chain, shardings, threading)
 
@@ -101,10 +102,12 @@ def plan(
     pools = _pools(graph)
     kernels = []
     for alike in _alike(graph, placed):
-        if always or len(alike) >= profit.MIN_LEAVES:
-            kernels += [_kernel(graph, batch, threading, pools) for batch in _batches(alike)]
+        planned = [_kernel(graph, batch, threading, pools) for batch in _batches(alike)]
+        leaves = [pair for each in planned for pair in zip(each.chains, each.group.leaves)]
+        if not always and (objection := objections.to_sharing(leaves, len(planned))):
+            decline((chain for chain, _ in alike), objection)
         else:
-            decline((chain for chain, _ in alike), "too few others could share its launch")
+            kernels += planned
     return Plan(kernels, declined)
 
 

@@ -24,7 +24,7 @@ def rewrite(edit: Edit, kernel: Kernel, backend: Backend) -> None:
     outputs = [var for each in translations for var in (*each.results, *each.sums)]
     eqns = [graph.eqns[position] for position in read]
     reference = compat.detached(graph.jaxpr, eqns, kernel.arguments, outputs)
-    launch = functools.partial(primitive.call, _launch(kernel, backend), reference)
+    launch = functools.partial(primitive.call, _launch(kernel, backend), reference, backend)
     with compat.context_of(graph.eqns[max(replaced)]):
         edit.replace(replaced, launch, kernel.arguments, outputs)
 

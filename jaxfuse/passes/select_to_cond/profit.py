@@ -7,9 +7,10 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse.graph import bodies, flops, primitives, size
 from jaxfuse.passes.select_to_cond.legality import Obstacle
 
-# In flops. On an accelerator the predicate may have to go to the host and back.
+# In flops. A GPU waits while the predicate goes to the host, for about as long as an H100
+# needs for this many. That is an estimate: `python -m benchmarks gpu` measures it.
 _COST_OF_COND = {"cpu": 2**18}
-_COST_OF_COND_ON_ACCELERATOR = 2**28
+_COST_OF_COND_ON_ACCELERATOR = 2**33
 _COST_OF_RESULT_ELEMENT = 4
 _COST_OF_COPIED_ELEMENT = 8
 _ASSUMED_WHILE_TRIPS = 16
