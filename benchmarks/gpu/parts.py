@@ -207,7 +207,7 @@ def release_buffers(small):
         }
         return workloads.training(loss, [layer] * (2 if small else 6), jnp.ones((rows, width)))
 
-    return against_jit(deep, small, activations=[jaxfuse.ReleaseBuffers()])
+    return against_jit(deep, small, activations=[jaxfuse.ReleaseBuffers("always")])
 
 
 def safe_where(small):
@@ -223,7 +223,7 @@ def safe_where(small):
 
 
 def coalesce_collectives(small):
-    """On one GPU nothing travels, and this shows only that the rewrite runs."""
+    """It needs several devices: on one nothing travels, and the pass changes nothing."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("d",))
 
     def accumulated():
