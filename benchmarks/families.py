@@ -53,6 +53,11 @@ FAMILIES = {
         (2, 16, 12, 12, 12),
         (16, 16, 3, 3, 3),
     ),
+    "bfloat16 convolution": (
+        lambda x, k: convolve(*map(jnp.bfloat16, (x, k)), (1, 1)),
+        IMAGES,
+        KERNEL,
+    ),
     "product": (jnp.matmul, MATRIX, MATRIX),
     "batched product": (partial(jnp.einsum, "bqhd,bkhd->bhqk"), *[(4, 256, 4, 64)] * 2),
     "bfloat16 product": (lambda x, w: jnp.matmul(*map(jnp.bfloat16, (x, w))), MATRIX, MATRIX),
@@ -91,24 +96,26 @@ def calling(step, *args):
 
 
 def measure(name, target):
-    """Two gradients one after the other, against the same in a loop and in two branches."""
+    """One gradient on its own, against the same in a loop of one trip and in a branch."""
     fun, *shapes = FAMILIES[name]
     rng, gradient = np.random.default_rng(0), gradient_of(fun)
-    pairs = [[jnp.asarray(rng.normal(size=s) / 8, jnp.float32) for s in shapes] for _ in range(2)]
-    stacks = [jnp.stack(each) for each in zip(*pairs)]
+    args = [jnp.asarray(rng.normal(size=shape) / 8, jnp.float32) for shape in shapes]
 
-    def looped(stacks, unroll=1):
-        return lax.scan(lambda _, args: (None, gradient(args)), None, stacks, unroll=unroll)[1]
+    def fresh(args, trips):
+        """A loop starts from a copy of its carry, so each form makes one."""
+        return lax.optimization_barrier([each * trips for each in args])
 
-    def branched(pairs, flags):
-        kept = lambda flag, each: jax.tree.map(lambda g: jnp.where(flag, g, 0), gradient(each))
-        return list(map(kept, flags, pairs))
+    def looped(args, trips):
+        return lax.fori_loop(0, trips, lambda _, args: gradient(args), fresh(args, trips))
 
+    def branched(args, trips):
+        return [jnp.where(trips > 0, each, 0) for each in gradient(fresh(args, trips))]
+
+    outside = calling(jax.jit(lambda *args: gradient(fresh(*args))), args, jnp.int32(1))
     places = {
-        "loop": (partial(looped, unroll=2), looped, AsIfRewritten(), (stacks,)),
-        "branch": (branched, branched, jaxfuse.SelectToCond("always"), (pairs, jnp.ones(2, bool))),
+        "loop": (looped, AsIfRewritten()),
+        "branch": (branched, jaxfuse.SelectToCond("always")),
     }
-    for place, (outside, inside, rewrite, args) in places.items():
-        steps = jax.jit(outside), jaxfuse.fuse(inside, passes=[rewrite], strict=True)
-        entrants = (calling(step, *args) for step in steps)
-        yield timed(*entrants, target, rounds=7, calls=2, figure=f"{name}, {place}")
+    for place, (step, rewrite) in places.items():
+        inside = calling(jaxfuse.fuse(step, passes=[rewrite], strict=True), args, jnp.int32(1))
+        yield timed(outside, inside, target, rounds=11, calls=3, figure=f"{name}, {place}")

@@ -262,3 +262,49 @@ def test_a_loop_that_communicates_is_not_tiled(mesh):
     eqns = walk(fused.trace(normal(64, 4), W).jaxpr)
     assert [scope.trips for eqn, scope in eqns if eqn.primitive.name == "ppermute"] == [2]
     assert "tiles" in messages(fused, normal(64, 4), W, kind="applied")
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda x, w, g: (g * w - lax.pmean(g, "d"), lax.psum((g * x).sum(0, keepdims=True), "d")),
+        lambda x, w, g: (g * w, lax.psum((g * x).sum(0, keepdims=True), "d") + 0.1 * w),
+    ],
+    ids=["a mean of its own", "a term after the sum"],
+)
+def test_a_backward_rule_that_goes_on_after_a_sum_gets_the_whole_sum(mesh, rule):
+    scaled = jax.custom_vjp(jnp.multiply)
+    scaled.defvjp(lambda x, w: (x * w, (x, w)), lambda saved, g: rule(*saved, g))
+
+    def gradient(block):
+        stage = lambda x, w: block(is_not_first(), scaled, x, w)
+        fun = jax.shard_map(stage, mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"))
+        return jax.jit(with_gradient(fun))(X, W[:1])
+
+    assert_same(gradient(conditional_block), gradient(where_block))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_rule_that_clips_a_shared_weight_sees_the_sum_over_the_devices(mesh, nested):
+    clipped = jax.custom_vjp(lambda w: w)
+    clipped.defvjp(lambda w: (w, None), lambda _, g: (jnp.clip(g, -0.5, 0.5),))
+
+    def gradient(block):
+        inner = lambda x, w: block(is_not_first(), lambda: layer(x, clipped(w)))
+        stage = (lambda x, w: block(x[0, 0] < 9, inner, x, w)) if nested else inner
+        fun = jax.shard_map(stage, mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"))
+        return jax.jit(with_gradient(fun))(X, W[:4])
+
+    assert_same(gradient(conditional_block), gradient(where_block))
+
+
+def test_no_loop_is_made_where_a_vmap_may_take_a_mesh_axis():
+    def gradient(wrap):
+        stage = wrap(lambda x, w: jnp.sin(layer(x, jnp.tile(w, 8))).sum(1))
+        specs = {"in_specs": (P("d"), P()), "out_specs": P("d")}
+        fun = jax.shard_map(stage, mesh=mesh_of(d=2, m=2), **specs)
+        rows = jax.vmap(fun, (0, None), spmd_axis_name="m")
+        return jax.jit(with_gradient(rows))(normal(2, 32, 4), W[:4])
+
+    tiling = partial(jaxfuse.fuse, passes=[jaxfuse.TileRows(2)], strict=True)
+    assert_same(gradient(tiling), gradient(jax.jit))

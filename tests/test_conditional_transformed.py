@@ -167,3 +167,42 @@ def test_a_result_that_is_yet_to_be_summed(block):
         step = jax.jit(lambda x, flag: jax.reshard(block(flag, gram, x), P()))
         for flag in (True, False):
             assert_same(np.array(step(x, flag)), flag * np.array(X).T @ np.array(X))
+
+
+@pytest.mark.parametrize("inner", [jax.grad, jax.jacfwd])
+def test_rows_that_skip_give_no_nan_in_a_second_gradient(block, inner):
+    def build(block):
+        def total(scale, x):
+            return jax.vmap(lambda x: block(x > 0, lambda x: jnp.sqrt(scale * x), x))(x).sum()
+
+        return jax.grad(lambda *args: sum(g.sum() for g in inner(total, (0, 1))(*args)), (0, 1))
+
+    assert_like_cond(block, build, jnp.float32(2), jnp.array([4.0, -4.0, 0.0]))
+
+
+def test_a_rule_that_has_only_a_forward_mode(block):
+    square = jax.custom_jvp(jnp.square)
+    square.defjvp(lambda x, t: tuple(jnp.stack([*x, 2 * t[0]]) * x[0]))
+    build = lambda block: lambda x: jax.jvp(lambda x: block(True, square, x), (x,), (x,))
+    assert_like_cond(block, build, X)
+
+
+def test_a_block_may_give_a_custom_rule_its_result_and_its_tangent(block):
+    def build(block):
+        body = lambda x, t: (jnp.sin(x), jnp.cos(x) * t)
+        sine = jax.custom_jvp(jnp.sin)
+        sine.defjvp(lambda x, t: block(x[0].sum() < 99, body, *x, *t))
+        return jax.grad(lambda x: sine(x).sum())
+
+    assert_same(jax.jit(build(block))(X), jnp.cos(X))
+
+
+def test_a_custom_vmap_under_two_vmaps(block):
+    square = jax.custom_batching.custom_vmap(jnp.square)
+    square.def_vmap(lambda size, batched, x: (x * x, True))
+
+    def build(block):
+        row = jax.vmap(lambda flag, x: block(flag, square, x), (0, None))
+        return jax.grad(lambda x: jax.vmap(row, (None, 0))(FLAGS, x).sum())
+
+    assert_like_cond(block, build, X[0])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import import_nnx
 
-from jaxfuse.fuse import Fused
+from jaxfuse.preparation import Programs
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").rglob("*.md")])
@@ -40,14 +40,14 @@ APPLIED = {
 @pytest.fixture
 def applied(monkeypatch):
     """The names of all that reports a rewrite during the test."""
-    names, rewrite = set(), Fused._rewrite
+    names, rewrite = set(), Programs._rewrite
 
     def recording(*args):
         prepared = rewrite(*args)
         names.update(prepared.rewritten.passes_that("applied"))
         return prepared
 
-    monkeypatch.setattr(Fused, "_rewrite", recording)
+    monkeypatch.setattr(Programs, "_rewrite", recording)
     return names
 
 

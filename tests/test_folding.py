@@ -143,3 +143,14 @@ def test_an_unknown_primitive_is_left_and_named(passes):
     assert "doesn't know the primitive novel" in messages(
         fused, normal(64, 4), False, kind="declined"
     )
+
+
+def test_the_residuals_of_a_skipped_row_give_no_nan_in_a_second_gradient():
+    def second(fun):
+        rows = jax.vmap(jax.grad(lambda *args: (fun(*args) ** 2).sum(), 2), (0, 0, None))
+        penalty = lambda x: (rows(jnp.array([True, False]), x, W**2) ** 2).sum()
+        return jax.jit(jax.grad(penalty))(X[:2] ** 2)
+
+    fun = lambda flag, x, w: jnp.where(flag, jnp.log(w @ x), 0)
+    assert conds(skipping(fun), True, X[0], W) == 1
+    assert_same(second(skipping(fun)), second(fun))

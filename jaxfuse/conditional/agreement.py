@@ -15,12 +15,16 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 from jaxfuse import compat
 from jaxfuse.conditional.sides import on_its_own, opened, run_sides, zeros_like
 from jaxfuse.graph import Edit, Graph, inline_calls, purity
-from jaxfuse.graph.casts import cast_like
-from jaxfuse.graph.divergence import divergent_axes, is_shared, rule_sums_a_gradient, vary_operands
-from jaxfuse.graph.primitives import Kind
+from jaxfuse.graph.casts import cast_like, vary
+from jaxfuse.graph.derivatives import has_linear_vjp
+from jaxfuse.graph.divergence import divergent_axes, is_shared, vary_operands
+from jaxfuse.graph.primitives import CUSTOM_VJPS, Kind
 from jaxfuse.graph.splicing import FlatFunction
 from jaxfuse.graph.switch import guard, joined, select
 from jaxfuse.graph.uniformity import Axes, awaited_axes, may_differ_over
+
+# Marks the collective of a block inside another, which is no mistake of the user's.
+_AGREEING = "agree_on_pred"
 
 
 def check_divergence(pred: Any, side: ClosedJaxpr) -> None:
@@ -28,7 +32,8 @@ def check_divergence(pred: Any, side: ClosedJaxpr) -> None:
     if not (axes := divergent_axes(pred)):
         return
     for eqn in (inner for outer in side.eqns for inner in purity.collectives(outer)):
-        if named := axes.intersection(purity.axes_of(eqn)):
+        named = axes.intersection(purity.axes_of(eqn))
+        if named and _AGREEING not in str(eqn.source_info.name_stack):
             raise ValueError(
                 f"pred differs between the devices along {sorted(named, key=str)}, so the "
                 f"{eqn.primitive.name} in the block would wait for those that skip it. Move the "
@@ -50,18 +55,34 @@ def unproved_axes(pred: Any, side: ClosedJaxpr) -> Axes:
         return frozenset()
     if not (axes := may_differ_over(jax.typeof(pred))):
         return axes
-    return awaited_axes(_collectives(side, pred), axes)
+    awaited = awaited_axes(_collectives(side, pred), axes)
+    return awaited | divergent_axes(pred) if _needs_whole_cotangent(side, pred) else awaited
+
+
+def _custom_vjps(side: ClosedJaxpr) -> list[JaxprEqn]:
+    inner = (each for eqn in side.eqns for each in purity.contents(eqn, rules=True))
+    return [eqn for eqn in inner if eqn.primitive.name in CUSTOM_VJPS]
 
 
 def _collectives(side: ClosedJaxpr, pred: Any) -> list[JaxprEqn]:
-    """Those of custom derivatives too, but for the sums of gradients that can move outside."""
+    """Those of custom rules too, but for a sum that ends a rule: that can move out of the block."""
+    axes, movable = divergent_axes(pred), set()
+    for rule in map(Graph, filter(None, map(purity.rule_of, _custom_vjps(side)))):
+        for eqn in (rule.eqns[index] for index in rule.producers(rule.outvars)):
+            sums = eqn.primitive.name == "psum_invariant" and axes >= {*purity.axes_of(eqn)}
+            if sums and not rule.consumers(eqn.outvars[0]):
+                movable.add(id(eqn))
+    found = (each for eqn in side.eqns for each in purity.collectives(eqn, rules=True))
+    return [eqn for eqn in found if id(eqn) not in movable]
+
+
+def _needs_whole_cotangent(side: ClosedJaxpr, pred: Any) -> bool:
+    """Whether a custom VJP of a shared value may clip, so each device can't apply it to its own term."""
     axes = divergent_axes(pred)
-    inner = [each for eqn in side.eqns for each in purity.contents(eqn, rules=True)]
-    found = [eqn for eqn in inner if purity.kind(eqn) is Kind.COLLECTIVE]
-    if not any(rule_sums_a_gradient(eqn, axes) for eqn in inner):
-        return found
-    is_sum = lambda eqn: eqn.primitive.name == "psum_invariant" and axes >= {*purity.axes_of(eqn)}
-    return [eqn for eqn in found if not is_sum(eqn)]
+    return any(
+        any(is_shared(var.aval, axes) for var in eqn.outvars) and not has_linear_vjp(eqn)
+        for eqn in (_custom_vjps(side) if axes else ())
+    )
 
 
 def run_together(pred: Any, sides: Sequence[ClosedJaxpr], recomputes: bool) -> list[Any]:
@@ -76,17 +97,18 @@ def run_together(pred: Any, sides: Sequence[ClosedJaxpr], recomputes: bool) -> l
 
 
 def _anywhere(wanted: Any, axes: Axes) -> Any:
-    # Asking would be a collective, which a block around this one refuses if the type varies.
-    if divergent_axes(wanted):
-        return True
-    return lax.pmax(wanted.astype(jnp.int32), tuple(sorted(axes, key=str))).astype(bool)
+    with jax.named_scope(_AGREEING):
+        votes = vary(
+            wanted.astype(jnp.int32), axes & {*jax.sharding.get_abstract_mesh().manual_axes}
+        )
+        return lax.pmax(votes, tuple(sorted(axes, key=str))).astype(bool)
 
 
 def _for_all(side: ClosedJaxpr, wanted: Any) -> FlatFunction:
     """The side as those run it who may not want it. They have no effects."""
     body = jaxpr_as_fun(_with_effects_gated(inline_calls(opened(side)), wanted))
     inputs = [*side.consts, wanted]
-    if _collectives(side, wanted):
+    if _collectives(side, wanted) or _needs_whole_cotangent(side, wanted):
         return lambda: body(*inputs)  # What they send has a gradient, so it can't be guarded.
     axes = divergent_axes(wanted)
     return lambda: on_its_own(body, inputs, axes)(*guard(wanted, vary_operands(inputs, axes)))

@@ -52,8 +52,9 @@ def _in_fast_layout(
     image = lax.transpose(image, (batch, *pixels, features))
     # XLA would turn groups of the batch into one more dimension, again in a slow layout.
     if (groups := params["batch_group_count"]) > 1 and not any(jax.typeof(image).sharding.spec):
-        grouped = jnp.moveaxis(image.reshape(groups, -1, *image.shape[1:]), 0, -2)
-        image = grouped.reshape(*grouped.shape[:-2], -1)
+        rows, *rest, channels = image.shape
+        grouped = jnp.moveaxis(image.reshape(groups, rows // groups, *rest, channels), 0, -2)
+        image = grouped.reshape(rows // groups, *rest, groups * channels)
         params |= {"batch_group_count": 1, "feature_group_count": groups}
     convolved = _PLAIN.bind(
         image,

@@ -14,6 +14,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse import compat
 from jaxfuse.graph import primitives
+from jaxfuse.graph.casts import zeros
+from jaxfuse.graph.inlining import inline_calls
 from jaxfuse.graph.primitives import Kind
 
 # With these, a key gives the same bits whether or not a `vmap` batches it.
@@ -42,7 +44,7 @@ def contents(eqn: JaxprEqn, rules: bool = False) -> Iterator[JaxprEqn]:
             inner += [(jaxpr, followed) for jaxpr in filter(None, [_expansion(each)])]
         if rules and each.primitive.name in _HAVE_RULES:
             function = compat.function_called(each)
-            if function not in followed and (rule := _derivative(each)):
+            if function not in followed and (rule := rule_of(each)):
                 inner.append((rule, followed | {function}))
         pending += [(e, seen) for jaxpr, seen in inner for e in jaxpr.eqns]
 
@@ -124,18 +126,22 @@ def _expansion(eqn: JaxprEqn) -> ClosedJaxpr:
 
 
 @_traced_once
-def _derivative(eqn: JaxprEqn) -> ClosedJaxpr:
-    """Both directions of the equation's custom rule."""
+def rule_of(eqn: JaxprEqn) -> ClosedJaxpr:
+    """What a derivative of the equation runs: a custom JVP, or both parts of any other rule."""
     closed_over = eqn.params.get("num_consts", 0)
     varied = [at for at, atom in enumerate(eqn.invars) if compat.has_tangent(atom.aval)]
     varied = [at for at in varied if at >= closed_over]
 
-    def there_and_back(*args: Any) -> list[Any]:
+    def differentiated(*args: Any) -> list[Any]:
         def call(*values: Any) -> list[Any]:
             given = dict(zip(varied, values))
             return compat.bind(eqn, [given.get(at, arg) for at, arg in enumerate(args)])
 
-        results, pull_back = jax.vjp(call, *(args[at] for at in varied))
+        primals = [args[at] for at in varied]
+        if eqn.primitive.name == "custom_jvp_call":
+            tangents = [zeros(jax.typeof(each).to_tangent_aval()) for each in primals]
+            return jax.tree.leaves(jax.jvp(call, primals, tangents))
+        results, pull_back = jax.vjp(call, *primals)
         return jax.tree.leaves(pull_back([compat.zero_cotangent(each) for each in results]))
 
-    return compat.trace(there_and_back, [atom.aval for atom in eqn.invars])
+    return inline_calls(compat.trace(differentiated, [atom.aval for atom in eqn.invars]))

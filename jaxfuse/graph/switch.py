@@ -9,14 +9,14 @@ pass and to XLA, with rules of its own for those cases. Its branches must be pur
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, primitives
-from jax.interpreters import ad
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, primitives, set_current_trace
+from jax.interpreters import ad, partial_eval
 
 from jaxfuse import compat
 from jaxfuse.graph import purity
@@ -27,6 +27,8 @@ from jaxfuse.graph.primitives import CUSTOM_VJPS
 from jaxfuse.graph.propagation import propagate
 from jaxfuse.graph.splicing import FlatFunction, with_jvp
 
+_BATCHED_FIRST = CUSTOM_VJPS | {"custom_vmap_call"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Derivative:
@@ -36,10 +38,13 @@ class Derivative:
         recomputes: Whether the backward pass runs the branch again, or reads its residuals.
         guarded: Whether rows of a `vmap` that skip a branch get exact zeros from it, as under
             `lax.cond`. Otherwise they get zero times its slope, as under `jnp.where`.
+        stands_in: Whether the branches are equal. Then the first runs, and the second is
+            differentiated in its place. Unlike a `custom_jvp`, that survives transposition.
     """
 
     recomputes: bool
     guarded: bool
+    stands_in: bool = False
 
 
 def switch(
@@ -130,7 +135,16 @@ def _jvp(
     """One switch for the results, by the forward rules of custom derivatives, and one that is linear."""
     index, *operands = primals
     moved = [not isinstance(tangent, ad.Zero) for tangent in tangents[1:]]
-    sides = [_Linearized(branch, moved) for branch in branches]
+    moving_in = list(itertools.compress(tangents[1:], moved))
+    if derivative.stands_in:
+        jvp, moves = compat.jvp_jaxpr(branches[1], moved, False)
+        return _with_zeros(jaxpr_as_fun(jvp)(*operands, *moving_in), moves)
+    try:
+        sides = [_Linearized(branch, moved) for branch in branches]
+    except Exception:  # Some custom rules have only a forward mode. Other errors come again here.
+        jvps, moves = _jvps(branches, moved)
+        both = switch(index, list(map(jaxpr_as_fun, jvps)), [*operands, *moving_in], derivative)
+        return _with_zeros(both, moves)
     moves = [any(pair) for pair in zip(*(side.moves for side in sides))]
     keeping = [] if derivative.recomputes else sides
 
@@ -145,18 +159,46 @@ def _jvp(
 
     def linear(side: _Linearized) -> list[Any]:
         def from_residuals(*stored: Any) -> list[Any]:
-            given = itertools.compress(tangents[1:], moved)
-            return list(itertools.compress(side.tangents(operands, stored, *given), moves))
+            return list(itertools.compress(side.tangents(operands, stored, *moving_in), moves))
 
         if derivative.recomputes:
             return from_residuals(*side.run(*operands)[1])
         axes = divergent_axes(index)
         return list(localized(from_residuals, side.stored, axes)(*kept[side]))
 
+    if keeping:  # A row that skipped a branch has zeros for its residuals, which may be divisors.
+        derivative = dataclasses.replace(derivative, guarded=True)
     linears = [_pruned(linear, side) for side in sides]
-    moving = iter(switch(index, linears, [], derivative) if any(moves) else ())
+    moving = switch(index, linears, [], derivative) if any(moves) else []
+    return _with_zeros([*results, *moving], moves)
+
+
+def _jvps(
+    branches: Sequence[ClosedJaxpr], moved: Sequence[bool]
+) -> tuple[list[ClosedJaxpr], list[bool]]:
+    """Each branch with tangents, and which results have one in either."""
+    flags = (compat.jvp_jaxpr(branch, moved, False)[1] for branch in branches)
+    moves = [any(pair) for pair in zip(*flags)]
+    return [compat.jvp_jaxpr(branch, moved, moves)[0] for branch in branches], moves
+
+
+def _with_zeros(values: Sequence[Any], moves: Sequence[bool]) -> tuple[list[Any], list[Any]]:
+    results, moving = list(values[: len(moves)]), iter(values[len(moves) :])
     none = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
     return results, [next(moving) if each else zero for each, zero in zip(moves, none)]
+
+
+def _partial_eval(
+    trace: Any, *args: Any, branches: Sequence[ClosedJaxpr], derivative: Derivative
+) -> list[Any]:
+    """A switch that yields both known and unknown results becomes a `cond`, which JAX can split."""
+    unknown = [int(not trace.to_jaxpr_tracer(arg).is_known()) for arg in args]
+    depend = zip(*(propagate(branch, unknown[1:]) for branch in branches))
+    if any(unknown[1:]) and not all(map(any, depend)):
+        with set_current_trace(trace):
+            return primitives.cond_p.bind(*args, branches=branches)
+    params = {"branches": branches, "derivative": derivative}
+    return trace.default_process_primitive(switch_p, args, params)
 
 
 def _transpose(
@@ -227,40 +269,47 @@ def _batch(
 def _both_sides(branches: Sequence[ClosedJaxpr], derivative: Derivative) -> FlatFunction:
     """A switch as a select, for a `vmap` whose rows choose differently."""
     sides = list(map(jaxpr_as_fun, branches))
+    if not derivative.guarded:
+        return functools.partial(_selecting, sides, False)
     if derivative.recomputes:
         sides = list(map(jax.checkpoint, sides))
-
-    def chosen(index: Any, cases: Any) -> list[Any]:
-        return [select(index, *pair) for pair in zip(*cases)]
-
-    def unguarded(index: Any, *operands: Any) -> list[Any]:
-        return chosen(index, (side(*operands) for side in sides))
-
-    def guarded(index: Any, *operands: Any) -> list[Any]:
-        return chosen(index, (f(*guard(index == at, operands)) for at, f in enumerate(sides)))
-
-    def jvp(primals: Sequence[Any], moved: Sequence[bool], tangents: Sequence[Any]) -> Any:
-        """Only the tangents get a copy for each row, so the rows still share the weights."""
-        index, *operands = primals
-        traced = [compat.trace(side, branches[0].in_avals) for side in sides]
-        flags = (compat.jvp_jaxpr(each, moved[1:], False)[1] for each in traced)
-        moves = [any(pair) for pair in zip(*flags)]
-        cases = []
-        for at, each in enumerate(traced):
-            masked = (select(index == at, zeros(jax.typeof(t)), t) for t in tangents)
-            cases.append(
-                jaxpr_as_fun(compat.jvp_jaxpr(each, moved[1:], moves)[0])(*operands, *masked)
-            )
-        return chosen(index, cases), moves
-
-    if not derivative.guarded:
-        return unguarded
     # JAX can't batch the tangent of a custom VJP, and traces a rule after the axis has lost its name.
     inner = (e for each in branches for eqn in each.eqns for e in purity.contents(eqn, rules=True))
     manual = {*jax.sharding.get_abstract_mesh().manual_axes}
     names_rows = any(compat.named_axes(branch) - manual for branch in branches)
-    late = not names_rows and not any(eqn.primitive.name in CUSTOM_VJPS for eqn in inner)
-    return with_jvp(unguarded, jvp) if late else guarded
+    if names_rows or any(eqn.primitive.name in _BATCHED_FIRST for eqn in inner):
+        return functools.partial(_selecting, sides, True)
+
+    def jvp(primals: Sequence[Any], moved: Sequence[bool], tangents: Sequence[Any]) -> Any:
+        """Only the tangents get a copy for each row, so the rows still share the weights."""
+        index, *operands = primals
+        jvps, moves = _jvps([compat.trace(f, branches[0].in_avals) for f in sides], moved[1:])
+
+        def part(chosen: slice, given: Callable[[int], Sequence[Any]]) -> list[Any]:
+            def side(at: int, *operands: Any) -> list[Any]:
+                return jaxpr_as_fun(jvps[at])(*operands, *given(at))[chosen]
+
+            both = [functools.partial(side, at) for at in (0, 1)]
+            forms = (
+                _pruned(_selecting, both, guards, index, *operands) for guards in (False, True)
+            )
+            return switch(False, list(forms), [], Derivative(True, False, stands_in=True))
+
+        none = lambda _: [zeros(jax.typeof(each)) for each in tangents]
+        own = lambda at: [select(index == at, *pair) for pair in zip(none(at), tangents)]
+        moving = part(slice(len(moves), None), own) if any(moves) else []
+        return [*part(slice(len(moves)), none), *moving], moves
+
+    return with_jvp(functools.partial(_selecting, sides, False), jvp)
+
+
+def _selecting(
+    sides: Sequence[FlatFunction], guards: bool, index: Any, *operands: Any
+) -> list[Any]:
+    """With `guards`, each row gets its own copy of the operands, through which no NaN leaks."""
+    given = (guard(index == at, operands) if guards else operands for at in (0, 1))
+    cases = (side(*each) for side, each in zip(sides, given))
+    return [select(index, *pair) for pair in zip(*cases)]
 
 
 def select(pred: Any, on_false: Any, on_true: Any) -> Any:
@@ -279,3 +328,4 @@ def guard(taken: Any, operands: Sequence[Any]) -> list[Any]:
 switch_p = compat.variant_of(primitives.cond_p, "derivative", batch=_batch)
 ad.primitive_jvps[switch_p] = _jvp
 ad.primitive_transposes[switch_p] = _transpose
+partial_eval.custom_partial_eval_rules[switch_p] = _partial_eval

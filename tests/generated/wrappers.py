@@ -96,7 +96,8 @@ def _blend(flag, result, h, s):
 def _averaged(flag, result, h, s):
     """Where the divisor is zero, a zero that the predicate made gives a NaN, which is left out."""
     ratios = jnp.where(flag, lax.stop_gradient(result), 0) / (s.x > -0.5).astype(h.dtype)
-    return h * jnp.nanmean(jnp.exp(-jnp.abs(ratios)) * s.x)
+    # Its own gradient would be a NaN, which an outer gate or `SafeWhere` may rightly remove.
+    return h * jnp.nanmean(jnp.exp(-jnp.abs(ratios)) * lax.stop_gradient(s.x))
 
 
 def _reused(f, h, s):

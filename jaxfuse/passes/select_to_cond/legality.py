@@ -7,12 +7,12 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
 from jaxfuse.graph import primitives, purity, variables
+from jaxfuse.graph.derivatives import has_linear_vjp
 from jaxfuse.graph.dimensions import can_cut
 from jaxfuse.graph.divergence import is_shared
 from jaxfuse.graph.folding import Constants
 from jaxfuse.graph.primitives import Kind
 from jaxfuse.graph.uniformity import Axes, awaited_axes
-from jaxfuse.passes.select_to_cond.derivatives import has_linear_vjp
 
 
 class Obstacle(enum.Enum):

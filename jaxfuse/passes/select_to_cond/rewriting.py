@@ -6,14 +6,14 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from jaxfuse import compat
 from jaxfuse.compat import Atom
 from jaxfuse.graph import Edit, Graph, Scope, bodies, is_array
 from jaxfuse.graph.casts import cast_like
 from jaxfuse.graph.folding import find_constants, value_of
-from jaxfuse.graph.switch import Derivative, switch
+from jaxfuse.graph.switch import Derivative, switch, switch_p
 from jaxfuse.passes.select_to_cond.planning import Move
 from jaxfuse.passes.select_to_cond.profit import unfused_work
 from jaxfuse.passes.select_to_cond.regions import Region, Side
@@ -33,7 +33,7 @@ def rewrite(graph: Graph, moves: Iterable[Move], nested: bool) -> ClosedJaxpr:
 
 def resolve_constant_conds(jaxpr: ClosedJaxpr, _: Scope) -> ClosedJaxpr:
     """Inlines each `cond` on a constant, as XLA will, so that a region can reach beyond it."""
-    conds = [(i, eqn) for i, eqn in enumerate(jaxpr.eqns) if eqn.primitive.name == "cond"]
+    conds = [(i, eqn) for i, eqn in enumerate(jaxpr.eqns) if _is_plain_cond(eqn)]
     if not conds:
         return jaxpr
     edit, constants = Edit(Graph(jaxpr)), find_constants(jaxpr, {})
@@ -43,6 +43,11 @@ def resolve_constant_conds(jaxpr: ClosedJaxpr, _: Scope) -> ClosedJaxpr:
             with compat.context_of(eqn):
                 edit.replace([index], jaxpr_as_fun(branches[chosen]), eqn.invars[1:], eqn.outvars)
     return edit.finish()
+
+
+def _is_plain_cond(eqn: JaxprEqn) -> bool:
+    stands_in = eqn.primitive is switch_p and eqn.params["derivative"].stands_in
+    return eqn.primitive.name == "cond" and not stands_in
 
 
 def _cond(graph: Graph, region: Region, nested: bool, pred: Any, *args: Any) -> Sequence[Any]:

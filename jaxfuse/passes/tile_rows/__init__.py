@@ -2,8 +2,10 @@
 
 import dataclasses
 
+import jax
 from jax.extend.core import ClosedJaxpr
 
+from jaxfuse import compat
 from jaxfuse.arguments import check_count, format_bytes
 from jaxfuse.context import Context, on_one_device
 from jaxfuse.graph import (
@@ -14,6 +16,7 @@ from jaxfuse.graph import (
     as_function,
     descend,
     inline_calls,
+    is_array,
     nbytes,
     purity,
     with_derivative_of,
@@ -77,6 +80,10 @@ def _tile(jaxpr: ClosedJaxpr, scope: Scope, tiles: int | None, context: Context)
     untiled = timeline.graph.producer.keys()
 
     def plan_for(timeline: Timeline) -> Plan | str:
+        if context.nested and _has_idle_axis(jaxpr):
+            return (
+                "a vmap around the step may take an idle mesh axis, and JAX can't batch a loop so"
+            )
         if on_one_device(context, scope):
             return plan(timeline, tiles, None, untiled, context.nested)
         if scope.parents or context.devices is None:
@@ -110,6 +117,15 @@ def _tile(jaxpr: ClosedJaxpr, scope: Scope, tiles: int | None, context: Context)
         if isinstance(best, str) or not best.pays:
             break
     return jaxpr
+
+
+def _has_idle_axis(jaxpr: ClosedJaxpr) -> bool:
+    """Whether a checked `shard_map` splits no input over one of its axes, as `spmd_axis_name` needs."""
+    arrays = filter(is_array, jaxpr.jaxpr.invars)
+    used = {axis for var in arrays for axis in compat.varying_axes(var.aval)}
+    mesh = jax.sharding.get_abstract_mesh()
+    idle = [axis for axis in mesh.manual_axes if axis not in used and mesh.shape[axis] > 1]
+    return compat.checks_varying_axes() and bool(idle)
 
 
 def _rewrite(chosen: Plan, context: Context) -> ClosedJaxpr:

@@ -14,7 +14,8 @@ from jaxfuse.passes.tile_rows.sharding import Shardings, Split, runs_in_shard
 # Unforced, on a CPU: smaller programs are left alone, and a tile should be about this large.
 LEAST_PEAK = 128 << 20
 _TILE_BYTES = 100 << 20
-_MOST_TILES = 64
+# Two tiles, with the sums beside them, leave over half of the peak.
+_FEWEST_TILES, _MOST_TILES = 4, 64
 # The part of the peak that may remain, unforced and forced.
 _ENOUGH, _ENOUGH_FORCED = 0.6, 0.9
 # Peaks within these factors are a tie. Unforced it goes to the shorter stretch, which is faster
@@ -94,7 +95,7 @@ def _tiles_that_pay(candidate: Candidate, shards: int) -> int:
     traffic = 2 * max(sum(map(nbytes, stored)), candidate.shrinking_bytes) // shards
     per_tile = sum(map(nbytes, candidate.whole_inputs)) + 3 * sum(candidate.sums)
     rows = stretch.rows // shards
-    wanted = math.ceil(candidate.shrinking_bytes / shards / _TILE_BYTES)
+    wanted = max(math.ceil(candidate.shrinking_bytes / shards / _TILE_BYTES), _FEWEST_TILES)
     most = min(wanted, traffic // max(per_tile, 1), rows, _MOST_TILES)
     # Rows left over need a second copy of the stretch, which takes as long again to compile.
     return next((n for n in range(most, most // 2, -1) if rows % n == 0), max(most, 1))

@@ -12,8 +12,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxfuse import compat
-from jaxfuse.graph import inline_calls
 from jaxfuse.graph.folding import find_constants, value_of
+from jaxfuse.graph.inlining import inline_calls
 
 
 def has_linear_vjp(eqn: JaxprEqn) -> bool:
