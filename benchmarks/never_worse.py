@@ -87,13 +87,6 @@ def update(tx, shape=(128, 128), leaves=16, gpus=1, spec=P()):
     return partial(workloads.apply, tx), *jax.tree.map(place, args)
 
 
-def many_psums():
-    mesh = h100s(8)
-    reduce = lambda grads, _: lax.pmean(grads, "d")
-    step = jax.shard_map(reduce, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
-    return step, workloads.place([jax.ShapeDtypeStruct((16384,), jnp.float32)] * 200, mesh), None
-
-
 def nnx_small():
     from flax import nnx
 
@@ -118,7 +111,7 @@ WORKLOADS = {name: placed(getattr(workloads, name)) for name in _ON_ONE_GPU.spli
     "nnx_small": nnx_small,
     "fsdp": lambda: workloads.fsdp(h100s(8)),
     "accumulate": lambda: workloads.accumulate(h100s(8), abstract=True),
-    "many_psums": many_psums,
+    "many_psums": lambda: workloads.many_psums(h100s(8), abstract=True),
 }
 
 _ADAMW = optax.adamw(optax.cosine_decay_schedule(1e-3, 100))
