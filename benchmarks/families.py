@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxfuse
 from benchmarks.measure import timed
-from jaxfuse import compat
+from jaxfuse import _jax
 
 IMAGES, MATRIX = (8, 32, 32, 32), (512, 512)
 KERNEL = (3, 3, 32, 32)
@@ -84,7 +84,7 @@ class AsIfRewritten:
     """Hands the program on as new, so that its loops are treated like those that a pass makes."""
 
     def run(self, jaxpr, context):
-        return compat.rebuild(jaxpr, jaxpr.eqns)
+        return _jax.rebuild(jaxpr, jaxpr.eqns)
 
 
 def gradient_of(fun):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxfuse
-from jaxfuse.report.hlo import read_figures
+from jaxfuse.cost.compiled import read_figures
 
 MIB = 2**20
 

@@ -15,7 +15,7 @@ from jax import P, lax
 import jaxfuse
 from benchmarks import workloads
 from benchmarks.measure import MIB, compared, figures, h100s
-from jaxfuse.graph import walk
+from jaxfuse.ir import walk
 
 
 @dataclasses.dataclass(frozen=True)

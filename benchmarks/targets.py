@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 import jaxfuse
-from benchmarks import families, images, never_worse, processes, workloads
+from benchmarks import cpu_record, families, images, never_worse, processes, workloads
 from benchmarks.measure import MIB, compared, entrant, figures, fuse, h100s, jit, timed
-from jaxfuse.graph import total_flops
+from jaxfuse.cost.compiled import read_figures
+from jaxfuse.cost.work import total_flops
 from jaxfuse.kernels.build import build
-from jaxfuse.report.hlo import read_figures
 
 # What "not worse" allows.
 AS_FAST, AS_SMALL = ">= 0.95x", "<= 1.02x"
@@ -102,6 +102,11 @@ def unet():
 def primitives():
     for name in families.FAMILIES:
         yield from families.measure(name, ">= 0.8x")
+
+
+@benchmark
+def cpu_target():
+    yield from cpu_record.results()
 
 
 @benchmark

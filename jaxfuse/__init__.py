@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from jaxfuse.conditional import conditional_block
 from jaxfuse.context import Context, Pass
+from jaxfuse.cost.offline import offline_devices
 from jaxfuse.errors import JaxfuseError, JaxfuseWarning, MemoryLimitError
 from jaxfuse.fuse import fuse
-from jaxfuse.offline import offline_devices
 from jaxfuse.passes import (
     ChainUpdates,
     CoalesceCollectives,

@@ -8,7 +8,11 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.sharding import Sharding
 
-from jaxfuse.graph import Scope, user_line
+from jaxfuse.cost import Estimate, Target, estimate, target_for
+from jaxfuse.ir import (
+    Scope,
+    user_line,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Context:
     """
 
     platform: str = dataclasses.field(default_factory=jax.default_backend)
-    devices: tuple[Any, ...] | None = None
+    devices: tuple[jax.Device, ...] | None = None
     in_shardings: tuple[Sharding | None, ...] = ()
     donated: tuple[bool, ...] = ()
     aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)
@@ -54,9 +58,26 @@ class Context:
         self.findings.append(Finding("declined", reason, eqn and user_line(eqn), hint))
 
 
+def target_of(context: Context) -> Target:
+    return target_for(context.platform, context.devices[0] if context.devices else None)
+
+
+def estimate_in(context: Context, jaxpr: ClosedJaxpr, options: Mapping[str, Any]) -> Estimate:
+    """The cost of the call if it ran `jaxpr`, compiled with these options."""
+    target = target_of(context)
+    return estimate(
+        jaxpr,
+        target,
+        devices=len(context.devices or ()) or 1,
+        in_shardings=context.in_shardings,
+        aliases=context.aliases,
+        frugal=target.compiler.is_frugal(options),
+    )
+
+
 def on_one_device(context: Context, scope: Scope) -> bool:
     """Whether each value in `scope` is known to lie whole on one device."""
-    meshes = [eqn.params["mesh"] for eqn in scope.parents if eqn.primitive.name == "shard_map"]
+    meshes = [eqn.params["mesh"] for eqn in scope.shard_maps]
     mesh = meshes[-1] if meshes else jax.sharding.get_abstract_mesh()
     manual = {*scope.manual_axes, *mesh.manual_axes}
     if manual:

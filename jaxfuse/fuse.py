@@ -7,15 +7,16 @@ from typing import Any, Literal, overload
 
 import jax
 
-from jaxfuse import compat, dispatch
+from jaxfuse import _jax
+from jaxfuse._jax import dispatch
 from jaxfuse.arguments import check_choice
 from jaxfuse.context import Pass
-from jaxfuse.donation import StateFilter
-from jaxfuse.memory_limit import parse_limit
+from jaxfuse.donation.aliasing import StateFilter
+from jaxfuse.donation.sharing import Pattern
 from jaxfuse.passes import default_passes
+from jaxfuse.planner.sizes import parse_limit
 from jaxfuse.preparation import Prepared, Programs, finds_nans
 from jaxfuse.report import Report, build_report
-from jaxfuse.sharing import Pattern
 
 _MOST_PATTERNS = 128
 
@@ -53,10 +54,10 @@ class Fused:
         try:
             result = (self._dispatch_for(pattern) if pattern else self._dispatch)(*args, **kwargs)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if not compat.is_shared_donation(error):  # On one device the runtime finds the rest.
+            if not _jax.is_shared_donation(error):  # On one device the runtime finds the rest.
                 raise
             result, _ = self._programs.run(self._jit.call(args, kwargs), shares_buffers=True)
-        if buffers.shard_types and not compat.is_nested():
+        if buffers.shard_types and not _jax.is_nested():
             buffers.returned(result)
         return result
 

@@ -1,7 +1,6 @@
 """From a traced call to the program that runs: donation, the passes, and the limit."""
 
 import dataclasses
-import functools
 import logging
 import operator
 from collections.abc import Sequence
@@ -10,16 +9,19 @@ from typing import Any
 import jax
 from jax.sharding import Sharding
 
-from jaxfuse import compat
+from jaxfuse import _jax
+from jaxfuse._jax.dispatch import Call, Program
 from jaxfuse.context import Context, Pass
-from jaxfuse.dispatch import Call, Program
-from jaxfuse.donation import Donation, StateFilter, plan_donation
+from jaxfuse.cost.compiling import compile_or_refusal
+from jaxfuse.cost.offline import offline_memory
+from jaxfuse.donation.aliasing import Donation, StateFilter, plan_donation
+from jaxfuse.donation.sharing import SharedBuffers
 from jaxfuse.errors import JaxfuseError
-from jaxfuse.memory_limit import Ladder, device_memory, fit
-from jaxfuse.offline import offline_memory
-from jaxfuse.pipeline import Rewritten, run_passes
-from jaxfuse.report.compiling import compile_or_refusal
-from jaxfuse.sharing import SharedBuffers
+from jaxfuse.planner.limit import fit
+from jaxfuse.planner.recipes import Recipes
+from jaxfuse.planner.search import plan
+from jaxfuse.planner.sizes import device_memory
+from jaxfuse.rewritten import Rewritten
 
 logger = logging.getLogger("jaxfuse")
 
@@ -55,7 +57,7 @@ class Programs:
     def clear(self) -> None:
         self.buffers = SharedBuffers()
         # For each traced jaxpr, what was prepared for each placement of its arguments.
-        self._by_placement: Any = compat.cache_by_jaxpr(lambda jaxpr: {})
+        self._by_placement: Any = _jax.cache_by_jaxpr(lambda jaxpr: {})
 
     def run(self, call: Call, shares_buffers: bool = False) -> tuple[Any, Any]:
         prepared, leaves = self.prepare(call), call.leaves
@@ -80,15 +82,15 @@ class Programs:
     def prepare(self, call: Call) -> Prepared:
         devices = tuple(jax.devices()) if jax.device_count() == 1 else None
         shardings: tuple[Sharding | None, ...] = (None,) * len(call.leaves)
-        if not compat.is_nested():
+        if not _jax.is_nested():
             devices = call.devices()
             shardings = tuple(s if s and s.num_devices > 1 else None for s in call.in_shardings)
         checkers = finds_nans(), jax.config.jax_debug_key_reuse
-        placement = devices, shardings, compat.is_nested(), compat.is_staged(), checkers
+        placement = devices, shardings, _jax.is_nested(), _jax.is_staged(), checkers
         prepared = self._by_placement(call.program.jaxpr)
         if placement not in prepared:
             platform = devices[0].platform if devices else jax.default_backend()
-            context = Context(platform, devices, shardings, nested=compat.is_nested())
+            context = Context(platform, devices, shardings, nested=_jax.is_nested())
             prepared[placement] = self._rewrite(call, context)
         return prepared[placement]
 
@@ -100,11 +102,10 @@ class Programs:
         start = Rewritten(call.program.jaxpr)
         if donation.findings:
             start = start.noting("donate", donation.findings)
-        run = functools.partial(run_passes, context=context, strict=self._strict)
 
         def program_of(rewritten: Rewritten) -> Program:
             options = {} if context.nested else dict(rewritten.compiler_options)
-            options.update(() if compat.is_staged() else call.program.compiler_options)
+            options.update(() if _jax.is_staged() else call.program.compiler_options)
             aliases = tuple(donation.aliases.items()) if donation.reordered else ()
             return Program(rewritten.jaxpr, donation.donated, (*options.items(),), aliases)
 
@@ -114,7 +115,7 @@ class Programs:
             return rewritten
 
         if self._memory_limit is None:
-            rewritten = announced(run(start, self._passes))
+            rewritten = announced(plan(start, self._passes, context, self._strict))
         elif context.nested:
             raise JaxfuseError(
                 f"memory_limit bounds a whole compiled program, but {call.name} is called under "
@@ -130,10 +131,9 @@ class Programs:
         else:
             limit = self._memory_limit
             rewritten = fit(
-                Ladder(start, self._passes, run, context.platform),
+                Recipes(start, self._passes, context, self._strict),
                 limit if isinstance(limit, int) else device_memory(context),
                 lambda each: compile_or_refusal(call, program_of(announced(each))),
                 call.input_names,
-                len(context.devices or ()) or 1,
             )
         return Prepared(program_of(rewritten), rewritten, context)

@@ -14,15 +14,16 @@ import numpy as np
 from jax.experimental import multihost_utils
 from tqdm import tqdm
 
-from jaxfuse import compat
+from jaxfuse import _jax
 from jaxfuse import passes as rewrites
 from jaxfuse.arguments import format_bytes
 from jaxfuse.context import Pass
+from jaxfuse.cost.compiled import peak_bytes
+from jaxfuse.donation.state import state_before
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.fuse import Fused, fuse
-from jaxfuse.report.hlo import peak_bytes
+from jaxfuse.passes.offering import Offering
 from jaxfuse.report.text import table
-from jaxfuse.state import state_before
 from jaxfuse.tolerance import first_difference, jitter
 
 _RUNTIME_ERRORS = jax.errors.JaxRuntimeError, MemoryError
@@ -30,14 +31,8 @@ _ROUNDS = 7
 _ROUND_SECONDS, _MOST_CALLS = 0.05, 100
 # A gain below this is noise, however steady the timings.
 _LEAST_GAIN = 0.03
-_VARIANTS: tuple[Pass, ...] = (
-    rewrites.SelectToCond("always"),
-    *(rewrites.TileRows(tiles) for tiles in (2, 4, 8, 16)),
-    rewrites.CoalesceCollectives(bucket_bytes=25 << 20),
-    rewrites.ChainUpdates("early"),
-    rewrites.ReleaseBuffers("always"),
-    rewrites.FuseElementwise("always"),
-)
+# More tiles than this only save memory.
+_VARIANTS_OF_A_PASS = 4
 
 
 class PassList(tuple[Pass, ...]):
@@ -155,10 +150,11 @@ def _candidates(usual: Sequence[Pass]) -> Iterator[Row]:
     yield Row("defaults", PassList(usual))
     for left_out in usual:
         yield Row(f"no {type(left_out).__name__}", PassList(p for p in usual if p is not left_out))
-    for variant in _VARIANTS:
-        varied = PassList(variant if type(each) is type(variant) else each for each in usual)
-        if varied != tuple(usual):
-            yield Row(_as_code(variant).removeprefix("jaxfuse."), varied)
+    for offering in (each for each in usual if isinstance(each, Offering)):
+        for variant in offering.variants()[:_VARIANTS_OF_A_PASS]:
+            if variant != offering:
+                varied = PassList(variant if each is offering else each for each in usual)
+                yield Row(_as_code(variant).removeprefix("jaxfuse."), varied)
 
 
 def _prepare(
@@ -184,7 +180,7 @@ def _prepare(
             if difference := check(result):
                 row.error = f"wrong: {difference}"
         except Exception as error:
-            if not rows and not compat.is_out_of_memory(error):
+            if not rows and not _jax.is_out_of_memory(error):
                 raise  # Plain `jit` rejects the function or its arguments.
             row.error = _failure(error)
         if not _in_all_processes(not row.error):

@@ -12,7 +12,7 @@ import pytest
 from outcomes import Recorder
 
 import jaxfuse
-from jaxfuse import dispatch
+from jaxfuse._jax import dispatch
 
 jax.config.update("jax_num_cpu_devices", 8)
 

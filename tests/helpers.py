@@ -9,14 +9,15 @@ import numpy as np
 import pytest
 
 import jaxfuse
-from jaxfuse import compat, dispatch
-from jaxfuse.graph import walk
-from jaxfuse.report.hlo import peak_bytes
-from jaxfuse.state import state_before
+from jaxfuse import _jax
+from jaxfuse._jax import dispatch
+from jaxfuse.cost.compiled import peak_bytes
+from jaxfuse.donation.state import state_before
+from jaxfuse.ir import walk
 from jaxfuse.tolerance import first_difference, jitter
 
-needs_mosaic = pytest.mark.skipif(not compat.HAS_MOSAIC_GPU, reason="needs in-place Mosaic GPU")
-needs_triton = pytest.mark.skipif(not compat.HAS_TRITON, reason="this JAX has no Pallas Triton")
+needs_mosaic = pytest.mark.skipif(not _jax.HAS_MOSAIC_GPU, reason="needs in-place Mosaic GPU")
+needs_triton = pytest.mark.skipif(not _jax.HAS_TRITON, reason="this JAX has no Pallas Triton")
 TRITON = pytest.param("triton", marks=needs_triton)
 BACKENDS = pytest.param("mosaic", marks=needs_mosaic), TRITON
 
@@ -38,8 +39,12 @@ def assert_same(actual, expected, jittered=None, *, before=None, may_vanish=Fals
 
 def updated_state(jitted, *args):
     """`before` for a call of `jitted`. It is a copy, so the call may donate its arguments."""
-    is_float = lambda leaf: jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)
-    copy = lambda leaf: np.array(leaf) if is_float(leaf) else None
+
+    def copy(leaf):
+        aval = jax.typeof(leaf)
+        readable = jnp.issubdtype(aval.dtype, jnp.inexact) and not _jax.defers_reduction(aval)
+        return np.array(leaf) if readable else None
+
     return jax.tree.map(copy, state_before(dispatch.jit(jitted).call(args, {})))
 
 

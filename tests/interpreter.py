@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jax.extend.core import Var
 
-from jaxfuse import compat
-from jaxfuse.graph import bodies, primitives
+from jaxfuse import _jax
+from jaxfuse.ir import Form, bodies, form_of
 
 _HALVES = {np.dtype(jax.numpy.bfloat16), np.dtype(np.float16)}
 
@@ -150,7 +150,7 @@ def _apply(eqn, args):
         return carry
     if name == "cond":
         return evaluate(bodies(eqn)[int(args[0])], args[1:])
-    if name in primitives.CALLS:
+    if form_of(eqn) in (Form.CALL, Form.CHECKPOINT, Form.CUSTOM_DERIVATIVE):
         return evaluate(bodies(eqn)[0], args)
     if name == "custom_vmap_call":
         return evaluate(eqn.params["call"], args)
@@ -158,7 +158,7 @@ def _apply(eqn, args):
         return args
     dtypes = [_numpy_dtype(atom) for atom in (*eqn.invars, *eqn.outvars)]
     if name not in _IN_NUMPY or any(dtype is None for dtype in dtypes):
-        return compat.bind(eqn, args)
+        return _jax.bind(eqn, args)
     arrays = map(np.asarray, args, dtypes)
     widened = [x.astype(np.float32) if x.dtype in _HALVES else x for x in arrays]
     results = _IN_NUMPY[name](*widened, **eqn.params)
@@ -173,7 +173,7 @@ def _by_row(goes, new, old):
 
 def _numpy_dtype(atom):
     """`None` for what stays with JAX, as a key or a ref does."""
-    return _physical(atom.aval.dtype) if type(atom.aval) is compat.ShapedArray else None
+    return _physical(atom.aval.dtype) if type(atom.aval) is _jax.ShapedArray else None
 
 
 @functools.cache
@@ -186,7 +186,7 @@ def _physical(dtype):
 
 
 def _scan(eqn, args):
-    consts, carried = compat.scan_counts(eqn)
+    consts, carried = _jax.scan_counts(eqn)
     carry, stacks = args[consts : consts + carried], args[consts + carried :]
     operands = zip(stacks, eqn.invars[consts + carried :])
     stacks = [s if _numpy_dtype(atom) is None else np.asarray(s) for s, atom in operands]

@@ -13,9 +13,9 @@ from jax.experimental import multihost_utils
 from jaxlib import _jax
 
 import jaxfuse
+from jaxfuse.cost.compiled import read_figures
 from jaxfuse.kernels import agreement, probe
 from jaxfuse.kernels.mosaic import Mosaic
-from jaxfuse.report.hlo import read_figures
 from jaxfuse.tolerance import first_difference
 from jaxfuse.tuning import tune
 

@@ -20,6 +20,7 @@ GROUPS = 2
 ARGUMENTS = {
     "learning_rate": 0.05,
     "key": jax.random.key(0),
+    "seed": 0,
     "l2_norm_clip": 1.0,
     "noise_multiplier": 0.1,
     **dict.fromkeys(["inner", "optimizer", "base_optimizer", "adv_optimizer"], optax.sgd(0.05)),
@@ -46,6 +47,8 @@ OPTIMIZERS = dict(discover())
 def build(make):
     accepted = inspect.signature(make).parameters
     arguments = {name: value for name, value in ARGUMENTS.items() if name in accepted}
+    if "key" in arguments:  # It has replaced the seed, which remains as an alternative.
+        arguments.pop("seed", None)
     return optax.with_extra_args_support(make(**arguments))
 
 

@@ -108,3 +108,33 @@ def test_a_branch_hands_on_a_value_that_entered_an_unchecked_shard_map_as_varyin
         step = jax.jit(build(block))
         assert "cond[" in str(step.trace(X, True).jaxpr)
         assert_same(step(X, True), jax.jit(build(select))(X, True))
+
+
+def test_no_tile_uses_a_key_again_while_keys_are_checked():
+    def step(w, x, key, flag):
+        noisy = lambda: (x + jax.random.normal(key, x.shape[1:])) @ w
+        return jnp.tanh(lax.cond(flag, noisy, lambda: x @ w)).sum()
+
+    with jax.debug_key_reuse(True):
+        fused = jaxfuse.fuse(step, passes=[jaxfuse.TileRows(2)], strict=True)
+        args = lambda: (normal(4, 16), normal(6, 4), jax.random.key(0), True)
+        assert_same(fused(*args()), jax.jit(step)(*args()))
+
+
+def test_a_block_that_hands_on_a_varying_input_where_nothing_is_checked():
+    def gradient(block, x, flags):
+        def loss(w):
+            h = block(flags[0], lambda x: x @ w, x, otherwise=lambda x: x)
+            return (h * (h - x)).sum()
+
+        return jax.grad(loss)(W)[None]
+
+    def mapped(block):
+        unchecked = {"in_specs": P(), "out_specs": P(), "axis_names": {"m"}, "check_vma": False}
+        inner = jax.shard_map(lambda *args: gradient(block, *args), **unchecked)
+        return jax.jit(jax.shard_map(inner, in_specs=P("d"), out_specs=P("d"), axis_names={"d"}))
+
+    where = lambda pred, body, x, otherwise: jnp.where(pred, body(x), otherwise(x))
+    with jax.set_mesh(jax.make_mesh((2, 2), ("d", "m"), (jax.sharding.AxisType.Auto,) * 2)):
+        args = X, jnp.array([True, False])
+        assert_same(mapped(jaxfuse.conditional_block)(*args), mapped(where)(*args))

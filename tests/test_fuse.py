@@ -15,8 +15,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxfuse
-from jaxfuse import pipeline
-from jaxfuse.graph import Edit, Graph, descend
+from jaxfuse.ir import Graph, descend, limits
+from jaxfuse.transforms.splicing import Edit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -243,7 +243,7 @@ def test_declines_past_its_limits_of_size_and_nesting():
     huge = jaxfuse.fuse(nest(jnp.tanh, 24, copies=2), passes=[Replace()], strict=True)
     assert "the limit is 1,000,000" in messages(huge, 1.0, kind="declined")
     fun = jnp.tanh
-    for _ in range(pipeline.MAX_NESTING + 2):
+    for _ in range(limits.MAX_NESTING + 2):
         (fun := nest(fun, 1)).trace(1.0)
     deep = jaxfuse.fuse(fun, passes=[Replace()], strict=True)
     assert "nests deeper" in messages(deep, 1.0, kind="declined")

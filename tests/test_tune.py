@@ -7,7 +7,7 @@ from helpers import assert_same, compiler_that_refuses, normal
 from jax.extend.core import Primitive
 
 import jaxfuse
-from jaxfuse.report.hlo import peak_bytes
+from jaxfuse.cost.compiled import peak_bytes
 from jaxfuse.tuning import PassList, Row, choose
 
 

@@ -14,9 +14,9 @@ import jaxfuse
 from benchmarks import kernels, workloads
 from benchmarks.measure import MIB, entrant, fuse, jit, race
 from benchmarks.targets import filled, tiled
+from jaxfuse.cost.compiled import read_figures
 from jaxfuse.kernels import probe
 from jaxfuse.kernels.build import backends
-from jaxfuse.report.hlo import read_figures
 
 
 def seconds_of(entrants, small, calls=10):

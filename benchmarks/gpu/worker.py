@@ -40,7 +40,7 @@ class Outcomes:
 def run_tests(record):
     import pytest
 
-    arguments = ["tests/test_on_a_gpu.py", "-p", "no:cacheprovider", "--capture=sys"]
+    arguments = ["tests/kernels/test_on_a_gpu.py", "-p", "no:cacheprovider", "--capture=sys"]
     with contextlib.redirect_stdout(sys.stderr):
         status = pytest.main(arguments, plugins=[Outcomes(record)])
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):

@@ -12,16 +12,22 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 
-from jaxfuse import compat
+from jaxfuse import _jax
+from jaxfuse._jax import Axes
+from jaxfuse._jax.casts import cast_like, vary
+from jaxfuse.analysis import purity
+from jaxfuse.analysis.derivatives import has_linear_vjp
+from jaxfuse.analysis.uniformity import awaited_axes, may_differ_over
 from jaxfuse.conditional.sides import on_its_own, opened, run_sides, zeros_like
-from jaxfuse.graph import Edit, Graph, inline_calls, purity
-from jaxfuse.graph.casts import cast_like, vary
-from jaxfuse.graph.derivatives import has_linear_vjp
-from jaxfuse.graph.divergence import divergent_axes, is_shared, vary_operands
-from jaxfuse.graph.primitives import CUSTOM_VJPS, Kind
-from jaxfuse.graph.splicing import FlatFunction
-from jaxfuse.graph.switch import guard, joined, select
-from jaxfuse.graph.uniformity import Axes, awaited_axes, may_differ_over
+from jaxfuse.ir import (
+    Graph,
+    Kind,
+    inline_calls,
+)
+from jaxfuse.ir.primitives import CUSTOM_VJPS
+from jaxfuse.transforms.divergence import divergent_axes, is_shared, vary_operands
+from jaxfuse.transforms.splicing import Edit, FlatFunction
+from jaxfuse.transforms.switch import guard, joined, select
 
 # Marks the collective of a block inside another, which is no mistake of the user's.
 _AGREEING = "agree_on_pred"
@@ -89,7 +95,7 @@ def run_together(pred: Any, sides: Sequence[ClosedJaxpr], recomputes: bool) -> l
     cases = []
     for wanted, side in zip((~pred, pred), sides):
         if axes := unproved_axes(pred, side):
-            side = compat.trace(_for_all(side, wanted), [])
+            side = _jax.trace(_for_all(side, wanted), [])
             wanted = _anywhere(wanted, axes)
         cases.append(run_sides(wanted, (zeros_like(side), side), recomputes))
     results = [joined(*map(jax.typeof, pair)) for pair in zip(*cases)]
@@ -117,10 +123,10 @@ def _for_all(side: ClosedJaxpr, wanted: Any) -> FlatFunction:
 def _with_effects_gated(body: ClosedJaxpr, wanted: Any) -> ClosedJaxpr:
     """`body` with one more input, without which its effects don't happen."""
     gate = Var(jax.typeof(wanted))
-    edit = Edit(Graph(compat.rebuild(body, body.eqns, invars=[*body.jaxpr.invars, gate])))
+    edit = Edit(Graph(_jax.rebuild(body, body.eqns, invars=[*body.jaxpr.invars, gate])))
     for index, eqn in enumerate(body.eqns):
         # A ref that the side makes itself is seen by nobody else.
-        own = not all(isinstance(var.aval, compat.ShapedArray) for var in eqn.outvars)
+        own = not all(isinstance(var.aval, _jax.ShapedArray) for var in eqn.outvars)
         if own or eqn.primitive.name == "freeze":
             continue
         if not purity.first_of(eqn, Kind.EFFECT, rules=True):
@@ -137,8 +143,8 @@ def _with_effects_gated(body: ClosedJaxpr, wanted: Any) -> ClosedJaxpr:
 
 def _gated(eqn: JaxprEqn) -> FlatFunction:
     def run(wanted: Any, *operands: Any) -> list[Any]:
-        with compat.context_of(eqn):
-            effect = compat.trace(lambda: compat.bind(eqn, operands), [])
+        with _jax.context_of(eqn):
+            effect = _jax.trace(lambda: _jax.bind(eqn, operands), [])
         return run_sides(wanted, (zeros_like(effect), effect), recomputes=False)
 
     return run

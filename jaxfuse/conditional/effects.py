@@ -5,10 +5,16 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxfuse import compat
-from jaxfuse.graph import Graph, as_function, holds, inline_calls, purity, variables
-from jaxfuse.graph.primitives import CUSTOM_VJPS
-from jaxfuse.graph.splicing import FlatFunction
+from jaxfuse import _jax
+from jaxfuse.analysis import purity
+from jaxfuse.ir import (
+    Graph,
+    holds,
+    inline_calls,
+    variables,
+)
+from jaxfuse.ir.primitives import CUSTOM_VJPS
+from jaxfuse.transforms.splicing import FlatFunction, as_function
 
 
 def recomputing(jaxpr: ClosedJaxpr) -> FlatFunction:
@@ -37,5 +43,5 @@ def recomputing(jaxpr: ClosedJaxpr) -> FlatFunction:
 
 def _must_run_once(eqn: JaxprEqn) -> bool:
     atoms = (*eqn.invars, *eqn.outvars)
-    only_arrays = all(isinstance(atom.aval, compat.ShapedArray) for atom in atoms)
+    only_arrays = all(isinstance(atom.aval, _jax.ShapedArray) for atom in atoms)
     return not only_arrays or purity.impurity(eqn, rules=True) is not None

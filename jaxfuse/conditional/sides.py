@@ -7,30 +7,36 @@ import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
-from jaxfuse import compat
+from jaxfuse import _jax
+from jaxfuse._jax import Axes
+from jaxfuse._jax.casts import cast_like, vary, zeros
+from jaxfuse.analysis import purity
 from jaxfuse.conditional.effects import recomputing
-from jaxfuse.graph import Edit, Graph, Scope, descend, primitives, purity
-from jaxfuse.graph.casts import cast_like, vary, zeros
-from jaxfuse.graph.convolutions import with_fast_convolutions
-from jaxfuse.graph.divergence import (
+from jaxfuse.ir import (
+    Form,
+    Graph,
+    Scope,
+    descend,
+)
+from jaxfuse.transforms.convolutions import with_fast_convolutions
+from jaxfuse.transforms.divergence import (
     divergent_axes,
     localized,
     rule_sums_a_gradient,
     vary_operands,
     without_communication,
 )
-from jaxfuse.graph.splicing import FlatFunction
-from jaxfuse.graph.switch import Derivative, joined, switch
-from jaxfuse.graph.uniformity import Axes
+from jaxfuse.transforms.splicing import Edit, FlatFunction
+from jaxfuse.transforms.switch import Derivative, joined, switch
 
 
 def zeros_like(side: ClosedJaxpr) -> ClosedJaxpr:
-    return compat.trace(lambda: list(map(zeros, side.out_avals)), [])
+    return _jax.trace(lambda: list(map(zeros, side.out_avals)), [])
 
 
 def opened(side: ClosedJaxpr) -> ClosedJaxpr:
     """The side as a function of its constants."""
-    return compat.detached(side, side.eqns, side.jaxpr.constvars, side.jaxpr.outvars)
+    return _jax.detached(side, side.eqns, side.jaxpr.constvars, side.jaxpr.outvars)
 
 
 def run_sides(pred: Any, sides: Sequence[ClosedJaxpr], recomputes: bool) -> list[Any]:
@@ -60,7 +66,7 @@ def run_sides(pred: Any, sides: Sequence[ClosedJaxpr], recomputes: bool) -> list
 
 def _suits_switch(side: ClosedJaxpr, rules: bool) -> bool:
     avals = [*map(jax.typeof, side.consts), *side.out_avals]
-    if not all(isinstance(aval, compat.ShapedArray | jax.ref.AbstractRef) for aval in avals):
+    if not all(isinstance(aval, _jax.ShapedArray | jax.ref.AbstractRef) for aval in avals):
         return False
     # The checker would take a draw that is recomputed for a key that is used twice.
     if jax.config.jax_debug_key_reuse and any(map(purity.is_key, side.jaxpr.constvars)):
@@ -74,20 +80,20 @@ def on_its_own(branch: FlatFunction, inputs: Sequence[Any], axes: Axes) -> FlatF
         return branch
 
     def as_switch(eqn: JaxprEqn) -> FlatFunction:
-        call = lambda *args: compat.bind(eqn, args)
+        call = lambda *args: _jax.bind(eqn, args)
         return lambda *args: switch(vary(True, axes), [call, call], args, Derivative(False, False))
 
     def rewrite(jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
         edit = Edit(Graph(jaxpr))
         for index, eqn in enumerate(jaxpr.eqns):
             # Its rule is traced later, and a switch keeps what is traced then from communicating.
-            if rule_sums_a_gradient(eqn, axes) and not scope.within(*primitives.CUSTOM_DERIVATIVES):
+            if rule_sums_a_gradient(eqn, axes) and not scope.within(Form.CUSTOM_DERIVATIVE):
                 edit.replace([index], as_switch(eqn), eqn.invars, eqn.outvars)
         return edit.finish()
 
     def run(*args: Any) -> list[Any]:
         local = localized(branch, [jax.typeof(value) for value in inputs], axes)
-        traced = compat.trace(local, [jax.typeof(arg) for arg in args])
+        traced = _jax.trace(local, [jax.typeof(arg) for arg in args])
         return jaxpr_as_fun(without_communication(descend(traced, rewrite), axes))(*args)
 
     return run

@@ -11,7 +11,7 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training.train_state import TrainState
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from jaxfuse import compat
+from jaxfuse import _jax
 from jaxfuse.arguments import check_choice, check_count
 from jaxfuse.flax.gradients import MeanGradient
 from jaxfuse.flax.linen import Arguments
@@ -102,7 +102,7 @@ class BuiltStep(TrainStep):
     def _settled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         state, batch, key = _by_name(*args, **kwargs)
         mesh = self._gradient.mesh
-        if mesh is not None and not (self._has_in_shardings or compat.is_nested()):
+        if mesh is not None and not (self._has_in_shardings or _jax.is_nested()):
             _check(self._gradient, state, batch)
             shardings = functools.partial(_shardings, mesh, self._shard_optimizer)
             if state is not self._last_state():
@@ -111,7 +111,7 @@ class BuiltStep(TrainStep):
         return super()._settled((state, batch) if key is None else (state, batch, key), {})
 
     def _inspect(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not compat.is_nested():  # Placing shapes moves no data, and suits compile-only devices.
+        if not _jax.is_nested():  # Placing shapes moves no data, and suits compile-only devices.
             args, kwargs = jax.tree.map(as_shape, (args, kwargs))
         args, kwargs = self._settled(args, kwargs)
         return getattr(self._plain, method)(*args, **kwargs)

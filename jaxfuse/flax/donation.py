@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from flax.training.train_state import TrainState
 
-from jaxfuse.dispatch import Call
-from jaxfuse.state import Match
+from jaxfuse._jax.dispatch import Call
+from jaxfuse.donation.state import Match
 
 
 def flax_state(call: Call, matches: list[Match], in_place: tuple[type, ...] = ()) -> list[Match]:

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from flax.training.train_state import TrainState
 from jax.sharding import Mesh, NamedSharding, Sharding
 
-from jaxfuse.dispatch import Call, Jit
+from jaxfuse._jax.dispatch import Call, Jit
 from jaxfuse.flax.placement import as_shape, committed_sharding, place
-from jaxfuse.graph import walk
+from jaxfuse.ir import walk
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

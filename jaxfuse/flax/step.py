@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, overload
 
-from jaxfuse import compat
+from jaxfuse import _jax
 from jaxfuse.flax.donation import flax_state
 from jaxfuse.flax.linen import Arguments, is_fresh, settle
 from jaxfuse.fuse import Fused, fuse, take_attributes
@@ -82,7 +82,7 @@ class TrainStep:
     def _settled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """The arguments of a call without NNX objects, as later calls will have them."""
         may_be_fresh = not self._has_run or any(map(is_fresh, (*args, *kwargs.values())))
-        if not may_be_fresh or compat.is_nested():
+        if not may_be_fresh or _jax.is_nested():
             return args, kwargs
         return settle(self._plain._jit, (args, kwargs), stated_shardings=self._has_in_shardings)
 

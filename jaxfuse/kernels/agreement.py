@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from jaxfuse import compat
+from jaxfuse import _jax
 
 PATIENCE_SECONDS = 30
 
@@ -24,7 +24,7 @@ class NoAnswer(Exception):
 
 def agreed(question: str, processes: Collection[int], own_fault: str | None) -> str | None:
     """The first fault that any of `processes` found. One that comes late gets the same answer."""
-    store = compat.distributed_store()
+    store = _jax.distributed_store()
     if store is None:
         raise NoAnswer("the processes can't compare their GPUs without jax.distributed")
     digest = hashlib.sha256(f"{question} {sorted(processes)}".encode()).hexdigest()[:16]

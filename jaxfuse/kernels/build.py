@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from jaxfuse import compat
+from jaxfuse import _jax
 from jaxfuse.kernels.backend import Backend
 from jaxfuse.kernels.generate import run_group
 from jaxfuse.kernels.group import Group
@@ -23,9 +23,9 @@ class Unsupported(Exception):
     """There is no kernel for this device or this group. The message says why."""
 
 
-def backends(name: str, interpret: bool, device: Any) -> list[Backend]:
+def backends(name: str, interpret: bool, device: jax.Device) -> list[Backend]:
     """The back ends that `name` allows and this JAX has, best first. `probe` tells which work."""
-    present = {"mosaic": compat.HAS_MOSAIC_GPU, "triton": compat.HAS_TRITON}
+    present = {"mosaic": _jax.HAS_MOSAIC_GPU, "triton": _jax.HAS_TRITON}
     if interpret and name == "mosaic":
         return [Mosaic(interpret=True)]  # Only its launch needs a newer JAX.
     if name != "auto" and not present[name]:

@@ -18,8 +18,9 @@ import jax
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun, set_current_trace
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxfuse import compat
-from jaxfuse.graph import total_flops, variables
+from jaxfuse import _jax
+from jaxfuse.cost.work import total_flops
+from jaxfuse.ir import variables
 from jaxfuse.kernels.backend import Backend
 
 
@@ -49,7 +50,7 @@ def call(
 def kernel_scope(backend: Backend) -> Iterator[None]:
     """Where kernels are traced and lowered. Triton's deprecation is nothing a user can act on."""
     with (
-        compat.kernel_context(backend.device_kind, backend.capability),
+        _jax.kernel_context(backend.device_kind, backend.capability),
         warnings.catch_warnings(action="ignore", category=DeprecationWarning),
     ):
         yield
@@ -81,7 +82,7 @@ def _jvp(
 ) -> Any:
     # Zeros stay symbolic on both sides: a real zero times an infinite slope would be a NaN.
     perturbed = [not isinstance(tangent, ad.Zero) for tangent in tangents]
-    derivative, moved = compat.jvp_jaxpr(reference.jaxpr, perturbed, False)
+    derivative, moved = _jax.jvp_jaxpr(reference.jaxpr, perturbed, False)
     values = iter(jaxpr_as_fun(derivative)(*primals, *itertools.compress(tangents, perturbed)))
     outputs = [next(values) for _ in moved]
     return outputs, [
@@ -121,4 +122,4 @@ mlir.register_lowering(kernel_p, functools.partial(_lower, for_cuda=True), platf
 ad.primitive_jvps[kernel_p] = _jvp
 batching.primitive_batchers[kernel_p] = _batch
 partial_eval.custom_partial_eval_rules[kernel_p] = _partial_eval
-compat.open_to_checkify_and_remat(kernel_p, lambda params: params["reference"].jaxpr)
+_jax.open_to_checkify_and_remat(kernel_p, lambda params: params["reference"].jaxpr)

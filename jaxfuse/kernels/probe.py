@@ -40,7 +40,7 @@ class Unusable(Exception):
     """A back end doesn't work on these devices. The message says why."""
 
 
-def require(backend: Backend, devices: Sequence[Any]) -> None:
+def require(backend: Backend, devices: Sequence[jax.Device]) -> None:
     """Raises `Unusable`, in all the processes that own `devices` or in none of them.
 
     Raises:
@@ -60,7 +60,7 @@ def require(backend: Backend, devices: Sequence[Any]) -> None:
         raise Unusable(fault)
 
 
-def _can_run(device: Any) -> bool:
+def _can_run(device: jax.Device) -> bool:
     return device.client.runtime_type != "compile_only_runtime"
 
 
@@ -68,7 +68,7 @@ def _can_run(device: Any) -> bool:
 _faults: dict[tuple[Any, ...], str | None] = {}
 
 
-def _fault(backend: Backend, device: Any) -> str | None:
+def _fault(backend: Backend, device: jax.Device) -> str | None:
     key = backend.title, device.device_kind, _can_run(device)
     if key not in _faults:
         # A new thread is outside the caller's trace, mesh and other settings.
@@ -79,7 +79,7 @@ def _fault(backend: Backend, device: Any) -> str | None:
     return _faults[key]
 
 
-def _try_out(backend: Backend, device: Any) -> None:
+def _try_out(backend: Backend, device: jax.Device) -> None:
     ramp = np.linspace(0.5, 2, _SHAPE[0], dtype=_F32)
     arguments = ramp, ramp[::-1].astype(_BF16), np.array([0.25], _F32)
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("probe",)), jax.P())

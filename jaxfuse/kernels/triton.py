@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxfuse import compat
+from jaxfuse import _jax
 from jaxfuse.kernels import blocks
 from jaxfuse.kernels.backend import Backend, Launch, Ref, pallas_call
 from jaxfuse.kernels.group import Shape
 
-if compat.HAS_TRITON:
+if _jax.HAS_TRITON:
     pltriton = importlib.import_module("jax.experimental.pallas.triton")
 
 _WARPS = 4

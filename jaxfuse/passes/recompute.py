@@ -1,4 +1,9 @@
-"""`Recompute`: the backward pass works residuals out again. `memory_limit` runs it."""
+"""`Recompute`: the backward pass works residuals out again. `memory_limit` runs it.
+
+h = dot_general x w;  t = tanh h            h = dot_general x w;  t = tanh h
+...                                   ->    ...
+dw = backward g t                           dw = backward g (tanh h), once g is there
+"""
 
 import dataclasses
 import math
@@ -11,26 +16,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from jaxfuse import compat
+from jaxfuse import _jax
+from jaxfuse._jax import Atom
+from jaxfuse._jax.casts import cast_like
 from jaxfuse.arguments import format_bytes, format_flops
-from jaxfuse.compat import Atom
-from jaxfuse.context import Context
-from jaxfuse.graph import (
-    Edit,
+from jaxfuse.context import Context, target_of
+from jaxfuse.cost.work import flops
+from jaxfuse.ir import (
+    Form,
     Graph,
     Scope,
     descend,
-    flops,
+    form_of,
     is_array,
     is_inexact,
     nbytes,
     variables,
 )
-from jaxfuse.graph.casts import cast_like
-from jaxfuse.graph.inlining import copy_into
-from jaxfuse.graph.residuals import Cut, cheapest_cut
-from jaxfuse.graph.scans import backward_loops, plan_stacked, recompute_stacked
-from jaxfuse.graph.splicing import barrier
+from jaxfuse.ir.inlining import copy_into
+from jaxfuse.ir.loops import backward_loops
+from jaxfuse.transforms.residuals import Cut, cheapest_cut
+from jaxfuse.transforms.splicing import Edit, barrier
+from jaxfuse.transforms.stacked_residuals import plan_stacked, recompute_stacked
 
 # How many FLOPs a byte of memory is worth, at each whole level of effort.
 _FLOPS_PER_BYTE = (0, 8, 64, 256, 1024, 1e6)
@@ -51,7 +58,7 @@ class Recompute:
 
     def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         def rewrite(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
-            if scope.within("remat2") or not any(map(compat.is_backward, body.eqns)):
+            if scope.within(Form.CHECKPOINT) or not any(map(_jax.is_backward, body.eqns)):
                 return body
             graph = Graph(body)
             for nth in range(len(backward_loops(graph))):
@@ -66,7 +73,7 @@ class Recompute:
                 largest = max((var for each in segments for var in each.dropped), key=nbytes)
                 eqn = graph.eqns[graph.producer[largest]]
                 context.applied(_summary(freed, work * scope.trips), eqn)
-            return _rewrite(graph, segments, context.platform)
+            return _rewrite(graph, segments, target_of(context).compiler.orders_by_barriers)
 
         return descend(jaxpr, rewrite)
 
@@ -87,10 +94,10 @@ class Segment:
 
 
 def plan(graph: Graph, effort: float) -> list[Segment]:
-    backward = {index for index, eqn in enumerate(graph.eqns) if compat.is_backward(eqn)}
+    backward = {index for index, eqn in enumerate(graph.eqns) if _jax.is_backward(eqn)}
     forward = sorted(graph.ancestors(backward) - backward)
     # What the user's own checkpoint chose to save stays saved.
-    checkpoints = [graph.eqns[i] for i in backward if graph.eqns[i].primitive.name == "remat2"]
+    checkpoints = [graph.eqns[i] for i in backward if form_of(graph.eqns[i]) is Form.CHECKPOINT]
     pinned = {var for eqn in checkpoints for var in variables(eqn.invars)}
     free = {*graph.invars, *graph.jaxpr.jaxpr.constvars, *graph.returned, *pinned}
     # The last piece is needed again at once, so nothing is gained there.
@@ -152,18 +159,18 @@ def _cotangent_at(graph: Graph, backward: set[int], index: int) -> Var | None:
 
 def _can_gate(var: Var) -> bool:
     """A partial sum, or a value on the host, can't be compared or selected."""
-    return is_array(var) and compat.is_plain_value(var.aval)
+    return is_array(var) and _jax.is_plain_value(var.aval)
 
 
-def _rewrite(graph: Graph, segments: Sequence[Segment], platform: str) -> ClosedJaxpr:
+def _rewrite(graph: Graph, segments: Sequence[Segment], by_barrier: bool) -> ClosedJaxpr:
     edit = Edit(graph)
     for segment in segments:
         start, repeated = segment.readers[0], segment.cut.repeated
         sources = graph.inputs_of(repeated)
         eqns = [graph.eqns[index] for index in repeated]
-        piece = compat.detached(graph.jaxpr, eqns, sources, segment.dropped)
+        piece = _jax.detached(graph.jaxpr, eqns, sources, segment.dropped)
         # Either way, XLA can neither merge the copies with the originals nor run them early.
-        if platform == "cpu":
+        if not by_barrier:
             operands = [*sources, *edit.emit(_true_after, [segment.trigger], start - 0.5)]
             piece = _gated(piece, Var(operands[-1].aval))
         else:
@@ -184,16 +191,16 @@ def _true_after(trigger: Any) -> list[Any]:
 
 def _gated(piece: ClosedJaxpr, gate: Var) -> ClosedJaxpr:
     """`piece` with the last input `gate`, which is true, and which all its real work waits for."""
-    graph = Graph(compat.rebuild(piece, piece.eqns, invars=[*piece.jaxpr.invars, gate]))
+    graph = Graph(_jax.rebuild(piece, piece.eqns, invars=[*piece.jaxpr.invars, gate]))
     edit, waiting, passed = Edit(graph), set[int](), dict[Var, Atom]()
-    axes = compat.varying_axes(gate.aval)
+    axes = _jax.varying_axes(gate.aval)
 
     def pass_through(value: Any, is_open: Any) -> list[Any]:
         return [cast_like(jnp.where(is_open, value, jnp.zeros_like(value)), jax.typeof(value))]
 
     for index, eqn in enumerate(graph.eqns):
         operands = [v for v in variables(eqn.invars) if _can_gate(v)]
-        operands = [v for v in operands if axes <= compat.varying_axes(v.aval)]
+        operands = [v for v in operands if axes <= _jax.varying_axes(v.aval)]
         if not waiting.isdisjoint(graph.predecessors[index]):
             waiting.add(index)
         elif operands and flops(eqn):

@@ -1,44 +1,46 @@
-"""`ReleaseBuffers`: work is ordered so that dead buffers go early."""
+"""`ReleaseBuffers`: work is ordered so that dead buffers go early.
+
+    a = f x;  b = f y                   a = f x;  s = sum a
+    s = sum a;  t = sum b         ->    s, y = optimization_barrier s y
+                                        b = f y;  t = sum b
+
+By default it only asks for the scheduler that does the like by itself.
+"""
 
 import dataclasses
+import functools
 from collections import Counter
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 from jax.extend.core import ClosedJaxpr, Var
 
-from jaxfuse.arguments import check_choice, format_bytes
-from jaxfuse.context import Context
-from jaxfuse.graph import (
-    Edit,
+from jaxfuse import _jax
+from jaxfuse.arguments import check_choice
+from jaxfuse.context import Context, Pass
+from jaxfuse.ir import (
     Graph,
     Scope,
-    Timeline,
     descend,
-    inline_calls,
     is_array,
     nbytes,
     primitives,
     variables,
 )
-from jaxfuse.graph.scheduling import FRUGAL_SCHEDULER, frugal_peak, reordered
-from jaxfuse.graph.splicing import barrier
+from jaxfuse.passes.offering import Offering, Option, Terms
+from jaxfuse.transforms.splicing import Edit, barrier
 
-# The memory-saving scheduler overlaps less work, which only steps of large operations don't feel.
-_LEAST_PEAK = 128 << 20
-# It can also hold more than the usual one. So at its worst it must stay within these parts of the
-# estimated peak and, to bound what a wrong estimate costs, of the arguments.
-_OF_PEAK, _OF_ARGUMENTS = 0.6, 0.2
 # A buffer is worth a barrier if it is at least this part of the largest.
 _LARGE_FRACTION = 2
 
 
 @dataclasses.dataclass(frozen=True)
-class ReleaseBuffers:
+class ReleaseBuffers(Offering):
     """Orders work so that dead buffers go early.
 
     Args:
-        policy: `"profitable"` asks XLA:CPU for its memory-saving scheduler when the temporaries
-            are large and mostly gradients. `"always"` asks for it regardless. On any platform it
+        policy: `"profitable"` asks XLA:CPU for its memory-saving scheduler where that is
+            estimated to pay. `"always"` asks for it regardless. On any platform it
             also finishes one branch of the program before the next, and holds XLA to that with
             barriers.
     """
@@ -48,42 +50,45 @@ class ReleaseBuffers:
     def __post_init__(self) -> None:
         check_choice("policy", self.policy, "profitable", "always")
 
-    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
-        if reason := self._why_not_schedule(jaxpr, context):
-            possible = context.platform == "cpu" and not context.nested
-            context.declined(
-                reason, hint='policy="always" asks for it anyway' if possible else None
-            )
-        else:
-            context.compiler_options.update(FRUGAL_SCHEDULER)
-            context.applied("XLA schedules for memory rather than for overlap")
-        if self.policy == "profitable":
-            return jaxpr
+    @property
+    def is_forced(self) -> bool:
+        return self.policy == "always"
 
-        def rewrite(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
-            graph = Graph(body)
-            ordered = Graph(reordered(graph, frugal_order(graph)))
+    def variants(self) -> Sequence[Pass]:
+        return [ReleaseBuffers("always")]
+
+    def options(self, jaxpr: ClosedJaxpr, context: Context, terms: Terms) -> Iterator[Option]:
+        target, hint = terms.target, 'policy="always" asks for it anyway'
+        wanted = {} if context.nested else target.compiler.frugal_options
+        if not target.compiler.frugal_options:
+            context.declined("XLA already schedules for memory on this platform")
+        elif context.nested:
+            context.declined("the scheduler is the outermost jit's to choose")
+        elif not self.is_forced and not target.seconds_to_hold(
+            terms.estimate(jaxpr).temporary_bytes
+        ):
+            # That scheduler overlaps less work, which only steps of large operations don't feel.
+            context.declined("the temporaries are too small to gain time (estimated)", hint=hint)
+            return
+        if wanted or self.is_forced:
+            rewrite = functools.partial(self._rewrite, wanted)
+            yield Option(rewrite, "XLA's memory-saving scheduler", hint, "memory")
+
+    def _rewrite(
+        self, wanted: Mapping[str, Any], jaxpr: ClosedJaxpr, context: Context
+    ) -> ClosedJaxpr:
+        if wanted:
+            context.compiler_options.update(wanted)
+            context.applied("XLA schedules for memory rather than for overlap")
+
+        def fence(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
+            ordered = Graph(_jax.rebuild(body, [body.eqns[i] for i in frugal_order(Graph(body))]))
             if not (fences := plan_fences(ordered)):
                 return body
             context.applied(f"{len(fences)} barriers end one branch before the next begins")
             return _with_fences(ordered, fences)
 
-        return descend(jaxpr, rewrite)
-
-    def _why_not_schedule(self, jaxpr: ClosedJaxpr, context: Context) -> str | None:
-        if context.platform != "cpu":
-            return "XLA already schedules for memory on this platform"
-        if context.nested:
-            return "the scheduler is the outermost jit's to choose"
-        if self.policy == "always":
-            return None
-        graph = Graph(inline_calls(jaxpr))
-        if (peak := Timeline(graph).peak) < _LEAST_PEAK:
-            return f"the temporaries are under {format_bytes(_LEAST_PEAK)} (estimated)"
-        worst = frugal_peak(graph)
-        if worst > min(_OF_PEAK * peak, _OF_ARGUMENTS * sum(map(nbytes, graph.invars))):
-            return "XLA's memory-saving scheduler might hold as much as its usual one (estimated)"
-        return None
+        return descend(jaxpr, fence) if self.is_forced else jaxpr
 
 
 def frugal_order(graph: Graph) -> list[int]:

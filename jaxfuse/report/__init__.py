@@ -3,14 +3,18 @@
 import dataclasses
 from typing import Any
 
-from jaxfuse.context import Context
-from jaxfuse.dispatch import Call, Program
-from jaxfuse.pipeline import Rewritten, out_of_reach
+from jaxfuse._jax.dispatch import Call, Program
+from jaxfuse.context import Context, estimate_in
+from jaxfuse.cost import Estimate
+from jaxfuse.ir import inline_calls
+from jaxfuse.ir.limits import out_of_reach
 from jaxfuse.report.buffers import largest_buffers
 from jaxfuse.report.data import ReportData, section, side
+from jaxfuse.report.gains import gains
 from jaxfuse.report.html import as_html
 from jaxfuse.report.plot import draw
 from jaxfuse.report.text import as_text
+from jaxfuse.rewritten import Rewritten
 
 # Raise it when a key of `to_dict()` goes or changes its meaning.
 FORMAT_VERSION = 1
@@ -45,16 +49,29 @@ class Report:
 def build_report(call: Call, program: Program, rewritten: Rewritten, context: Context) -> Report:
     """Compiles `program`, and the original with the same arguments donated."""
     baseline = dataclasses.replace(call.program, donated=program.donated)
-    readable = not out_of_reach(program.jaxpr)
+    estimates: list[Estimate] = []
+    if not out_of_reach(program.jaxpr):
+        # The user's own options win, and hold for `jit` too.
+        own = dict(call.program.compiler_options)
+        stages = [(baseline.jaxpr, {}), *((s.jaxpr, s.compiler_options) for s in rewritten.stages)]
+        estimates = [estimate_in(context, inline_calls(j), {**asked, **own}) for j, asked in stages]
+    jit = side(call, baseline, estimates[0] if estimates else None)
+    fuse = side(call, program, estimates[-1] if estimates else None)
+    names = [stage.name for stage in rewritten.stages]
+    gained = list(zip(names, gains(estimates, jit.figures, fuse.figures)))
+    sections = []
+    for name, findings in rewritten.findings:
+        acted = gained and gained[0][0] == name
+        sections.append(section(name, [*findings, gained.pop(0)[1]] if acted else findings))
     data = ReportData(
         function=call.name,
         platform=context.platform,
         devices=len(context.devices) if context.devices else None,
-        jit=side(call, baseline),
-        fuse=side(call, program),
-        passes=[section(name, findings) for name, findings in rewritten.findings],
-        estimated_largest_buffers=largest_buffers(program.jaxpr, call.input_names)
-        if readable
+        jit=jit,
+        fuse=fuse,
+        passes=sections,
+        estimated_largest_buffers=largest_buffers(estimates[-1], call.input_names)
+        if estimates
         else [],
     )
     return Report(data)

@@ -4,10 +4,11 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
-from jax.extend.core import ClosedJaxpr, Var
-
 from jaxfuse.arguments import format_bytes
-from jaxfuse.graph import Graph, Timeline, bodies, inline_calls, nbytes, user_line
+from jaxfuse.cost import Estimate
+from jaxfuse.cost.operations import Value
+from jaxfuse.cost.timeline import Timeline
+from jaxfuse.ir import user_line
 from jaxfuse.report.locations import describe_line
 
 _LISTED = 5
@@ -15,7 +16,7 @@ _LISTED = 5
 
 @dataclasses.dataclass(frozen=True)
 class Buffer:
-    """`count` arrays of one type and origin: a pytree path or a source line. Sizes are unsharded."""
+    """`count` arrays of one type and origin: a pytree path or a source line. `bytes` are for one device."""
 
     origin: str
     type: str
@@ -27,22 +28,23 @@ class Buffer:
         return f"{format_bytes(self.bytes):>10}  {times}{self.type}  {self.origin}"
 
 
-def largest_buffers(jaxpr: ClosedJaxpr, input_names: Sequence[str]) -> list[Buffer]:
-    timeline = Timeline(Graph(inline_calls(jaxpr)))
-    alive: list[tuple[str, Var]] = list(zip(input_names, timeline.graph.invars))
-    while timeline.peak:
-        graph = timeline.graph
-        for var in timeline.live_at(timeline.peak_index):
-            eqn = graph.eqns[graph.producer[var]]
-            line = user_line(eqn)
-            alive.append((describe_line(line) if line else eqn.primitive.name, var))
-        if not (inner := bodies(graph.eqns[timeline.peak_index])):
-            break
-        timeline = max((Timeline(Graph(body)) for body in inner), key=lambda each: each.peak)
+def largest_buffers(estimate: Estimate, input_names: Sequence[str]) -> list[Buffer]:
+    alive: list[tuple[str, Value]] = list(zip(input_names, estimate.inputs))
+    timeline: Timeline | None = estimate.timeline
+    while timeline and timeline.peak_kernel:
+        alive += [(_origin(buffer.value), buffer.value) for buffer in timeline.at_peak()]
+        timeline = timeline.inner.get(timeline.peak_kernel)
     counts = Counter(
-        (origin, v.aval.str_short(short_dtypes=True), nbytes(v)) for origin, v in alive
+        (origin, value.atom.aval.str_short(short_dtypes=True), value.nbytes)
+        for origin, value in alive
     )
     found = [
         Buffer(origin, kind, n, n * size) for (origin, kind, size), n in counts.items() if size
     ]
     return sorted(found, key=lambda buffer: -buffer.bytes)[:_LISTED]
+
+
+def _origin(value: Value) -> str:
+    if not value.producer or not (eqn := value.producer.eqn):
+        return "a slice of a loop's operand"
+    return describe_line(line) if (line := user_line(eqn)) else eqn.primitive.name

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
-from jaxfuse import compat
+from jaxfuse import _jax
+from jaxfuse._jax.dispatch import Call, Program
 from jaxfuse.arguments import format_bytes, format_flops
 from jaxfuse.context import Finding
-from jaxfuse.dispatch import Call, Program
-from jaxfuse.graph import Graph, Timeline, bodies, inline_calls, total_flops
-from jaxfuse.pipeline import out_of_reach
+from jaxfuse.cost import Estimate
+from jaxfuse.cost.compiled import Figures, read_figures
+from jaxfuse.cost.compiling import Refusal, compile_or_refusal
+from jaxfuse.cost.timeline import Timeline
+from jaxfuse.cost.work import total_flops
 from jaxfuse.report.buffers import Buffer
-from jaxfuse.report.compiling import Refusal, compile_or_refusal
-from jaxfuse.report.hlo import Figures, read_figures
 from jaxfuse.report.locations import describe_line
 
 _CURVE_POINTS = 400
@@ -47,6 +47,12 @@ class Side:
     refused: str | None
     flops: int
     estimated_live_bytes: list[int]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "figures" not in state:  # The first release pickled them among the other fields.
+            own = {field.name: state.pop(field.name) for field in dataclasses.fields(Figures)}
+            state |= {"figures": Figures(**own), "refused": None}
+        vars(self).update(state)
 
     def to_dict(self) -> dict[str, Any]:
         data = dataclasses.asdict(self)
@@ -113,24 +119,21 @@ def section(name: str, findings: Iterable[Finding]) -> Section:
     return Section(name, sorted(entries, key=lambda entry: entry.kind == "declined"))
 
 
-def side(call: Call, program: Program) -> Side:
+def side(call: Call, program: Program, estimate: Estimate | None) -> Side:
     compiled = compile_or_refusal(call, program)
     figures = None if isinstance(compiled, Refusal) else read_figures(compiled)
     refused = compiled.message if isinstance(compiled, Refusal) else None
-    if out_of_reach(program.jaxpr):
+    if estimate is None:
         return Side(figures, refused, flops=0, estimated_live_bytes=[])
-    jaxpr = compat.without_dead_code(inline_calls(program.jaxpr))
-    live = _live_bytes(jaxpr)
+    live = _live_bytes(estimate.timeline)
     curve = [int(part.max()) for part in np.array_split(live, min(len(live), _CURVE_POINTS))]
-    return Side(figures, refused, flops=total_flops(jaxpr), estimated_live_bytes=curve)
+    return Side(figures, refused, total_flops(_jax.without_dead_code(program.jaxpr)), curve)
 
 
-def _live_bytes(jaxpr: ClosedJaxpr) -> np.ndarray:
-    """The temporaries at each equation, with one trip of each loop and its largest branch drawn out."""
-    timeline = Timeline(Graph(jaxpr))
+def _live_bytes(timeline: Timeline) -> np.ndarray:
+    """The temporaries at each kernel, with one trip of each loop and its largest branch drawn out."""
     pieces = list(timeline.live[:, None])
-    for index, eqn in enumerate(jaxpr.eqns):
-        if inner := bodies(eqn):
-            curve = max(map(_live_bytes, inner), key=np.max)
-            pieces[index] = pieces[index] - curve.max() + curve
+    for position, kernel in enumerate(timeline.kernels):
+        if inner := timeline.inner.get(kernel):
+            pieces[position] = np.maximum(pieces[position] - inner.peak + _live_bytes(inner), 0)
     return np.concatenate(pieces)

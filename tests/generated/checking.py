@@ -15,6 +15,7 @@ import jaxfuse
 from generated.operations import COLLECTIVES, CONVOLUTIONS, EFFECTS, SPECIAL
 from generated.transformations import Fuse, Scan, Shard, Vmap
 from generated.wrappers import BLOCKS, BRANCHING, GATES, LOOPS
+from jaxfuse.context import estimate_in
 from jaxfuse.tolerance import first_difference, jitter
 
 FLAGS = list(itertools.product([True, False], repeat=2))
@@ -39,6 +40,7 @@ class _Watched:
         result = self.inner.run(jaxpr, context)
         if result is not jaxpr:
             self.changed.add(type(self.inner).__name__)
+            assert estimate_in(context, result, {}).seconds >= 0  # It must take any program.
         return result
 
 

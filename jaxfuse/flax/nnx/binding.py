@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxfuse import compat
+from jaxfuse import _jax
 from jaxfuse.flax.nnx import variables
 from jaxfuse.flax.nnx.packing import Layout, OnlyValues, Packed, flatten, is_packed, raw_value
 from jaxfuse.flax.nnx.watch import Watch
@@ -37,7 +37,7 @@ class Binding:
         self._parts = [slice(*ends) for ends in pairwise(accumulate(map(len, leaves), initial=0))]
         self._leaves = list(chain.from_iterable(leaves))
         # Under a transformation Flax has to check the trace level of each write.
-        self.in_bulk = not compat.is_nested() and all(map(variables.is_plain, self._leaves))
+        self.in_bulk = not _jax.is_nested() and all(map(variables.is_plain, self._leaves))
         self._metadata = [leaf.get_metadata() for leaf in self._leaves] if self.in_bulk else []
 
     def read(self) -> list[variables.Pickled]:
@@ -82,7 +82,7 @@ class Bindings:
     def bind(self, objects: Sequence[Any]) -> tuple[Binding, list[variables.Pickled]]:
         """A current binding, and what it reads now."""
         key = (*map(id, objects), *map(type, objects))
-        if not compat.is_nested() and (entry := self._by_identity.get(key)):
+        if not _jax.is_nested() and (entry := self._by_identity.get(key)):
             binding = entry[0]
             if binding.is_current(states := binding.read()):
                 return binding, states

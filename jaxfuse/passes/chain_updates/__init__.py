@@ -1,31 +1,37 @@
-"""`ChainUpdates`: when the optimizer's updates run, relative to the backward pass."""
+"""`ChainUpdates`: when the optimizer's updates run, relative to the backward pass.
+
+grads = scan backward ws                ws = scan over the layers, carrying ws:
+ws = sub ws (mul rate grads)      ->        grad = backward ws[i]
+                                            ws[i] = sub ws[i] (mul rate grad)
+"""
 
 import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from jax.extend.core import ClosedJaxpr, Var
 
-from jaxfuse import compat
+from jaxfuse import _jax
 from jaxfuse.arguments import check_choice, format_bytes
-from jaxfuse.context import Context
-from jaxfuse.graph import Graph, Scope, descend, nbytes
-from jaxfuse.graph.scans import Scan, backward_loops, plan_stacked, recompute_stacked
-from jaxfuse.graph.tiles import CUSTOM_VJP_UNDER_TRANSFORMATION, holds_custom_vjp
+from jaxfuse.context import Context, Pass
+from jaxfuse.cost import Target
+from jaxfuse.ir import LOOPS, Form, Graph, Scope, control, descend, nbytes
+from jaxfuse.ir.loops import Loop, backward_loops
 from jaxfuse.passes.chain_updates import barriers
 from jaxfuse.passes.chain_updates.in_loop import overwritten, update_in_loop
 from jaxfuse.passes.chain_updates.stacked import LayerUpdates, plan_layers
 from jaxfuse.passes.chain_updates.units import find_units
+from jaxfuse.passes.offering import Offering, Option, Terms
+from jaxfuse.transforms.stacked_residuals import plan_stacked, recompute_stacked
+from jaxfuse.transforms.tiles import CUSTOM_VJP_UNDER_TRANSFORMATION, holds_custom_vjp
 
-# Unforced, smaller stacks of gradients aren't worth the loop's extra work.
-_LEAST_GRADIENTS = 32 << 20
-# Work this cheap takes less time to do again than its result takes to store and load.
-_FREE_FLOPS_PER_BYTE = 8
 _FORCE = 'order="early" moves them anyway'
 _UNBLOCK = "an update that needs only its own layer's gradient can run inside the backward loop"
 
 
 @dataclasses.dataclass(frozen=True)
-class ChainUpdates:
+class ChainUpdates(Offering):
     """Ties the optimizer's updates to the backward pass.
 
     Args:
@@ -40,14 +46,25 @@ class ChainUpdates:
     def __post_init__(self) -> None:
         check_choice("order", self.order, "auto", "early", "after_backward")
 
-    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+    @property
+    def is_forced(self) -> bool:
+        return self.order != "auto"
+
+    def variants(self) -> Sequence[Pass]:
+        return [ChainUpdates("early")]
+
+    def options(self, jaxpr: ClosedJaxpr, context: Context, terms: Terms) -> Iterator[Option]:
+        rewrite = functools.partial(self._rewrite, terms)
+        yield Option(rewrite, "updating inside the backward loop", _FORCE, "memory")
+
+    def _rewrite(self, terms: Terms, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         def rewrite(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
-            if not any(map(compat.is_backward, body.eqns)):
+            if not any(map(_jax.is_backward, body.eqns)):
                 return body
             graph = Graph(body)
             if self.order != "after_backward":
                 for nth in range(len(backward_loops(graph))):
-                    graph = self._into_loop(graph, nth, scope, context)
+                    graph = self._into_loop(graph, nth, scope, context, terms)
             return graph.jaxpr if self.order == "auto" else self._order_leaves(graph, context)
 
         return descend(jaxpr, rewrite)
@@ -66,12 +83,15 @@ class ChainUpdates:
             context.applied(f"{moved} of {len(units)} updates run during the backward pass")
         return jaxpr
 
-    def _into_loop(self, graph: Graph, nth: int, scope: Scope, context: Context) -> Graph:
+    def _into_loop(
+        self, graph: Graph, nth: int, scope: Scope, context: Context, terms: Terms
+    ) -> Graph:
         """Rewrites the `nth` backward loop. They go by number, since each rewrite moves them."""
-        plan = plan_layers(graph, backward_loops(graph)[nth])
-        loop = graph.eqns[plan.loop]
-        if self.order == "auto" and sum(map(nbytes, Scan(loop).ys)) < _LEAST_GRADIENTS:
+        target, loop = terms.target, graph.eqns[backward_loops(graph)[nth]]
+        stacked = sum(map(nbytes, Loop(loop).ys))
+        if not self.is_forced and not terms.is_worth_saving(stacked, stacked):
             return graph
+        plan = plan_layers(graph, backward_loops(graph)[nth])
         for reason, eqn in plan.blockers:
             context.declined(f"stacked updates stay after the loop: {reason}", eqn, _UNBLOCK)
         if not plan.gradients:
@@ -81,10 +101,10 @@ class ChainUpdates:
                 f"stacked updates stay after the loop: {CUSTOM_VJP_UNDER_TRANSFORMATION}", loop
             )
             return graph
-        if self.order == "auto" and (loss := _why_it_loses(plan, scope, context)):
+        if self.order == "auto" and (loss := _why_it_loses(plan, scope, context, target)):
             context.declined(f"stacked updates stay after the loop: {loss}", loop, _FORCE)
             return graph
-        if slimmer := next(plan_stacked(graph, plan.loop, _FREE_FLOPS_PER_BYTE), None):
+        if slimmer := next(plan_stacked(graph, plan.loop, target.free_flops_per_byte), None):
             freed = format_bytes(slimmer.freed_bytes)
             context.applied(f"{freed} of cheap residuals are recomputed in the backward loop", loop)
             graph = Graph(recompute_stacked(graph, slimmer))
@@ -95,23 +115,22 @@ class ChainUpdates:
             loop,
         )
         in_place = overwritten(plan, _reused_buffers(graph, scope, context))
-        return Graph(update_in_loop(plan, in_place, fenced=context.platform == "cpu"))
+        return Graph(update_in_loop(plan, in_place, target.compiler.needs_fences))
 
 
 def _reused_buffers(graph: Graph, scope: Scope, context: Context) -> dict[Var, Var]:
     """For each output that takes an input's buffer, by donation or as a loop's carry, that input."""
-    pairs = list(context.aliases.items()) if not scope.parents else []
-    if scope.parents and scope.parents[-1].primitive.name == "scan":
-        consts, carried = compat.scan_counts(scope.parents[-1])
-        pairs = [(consts + index, index) for index in range(carried)]
+    pairs = [] if scope.parents else list(context.aliases.items())
+    if scope.parents and (loop := control(scope.parents[-1])).form is Form.SCAN:
+        pairs = list(loop.threaded.items())
     found = ((graph.outvars[output], graph.invars[source]) for source, output in pairs)
     return {new: old for new, old in found if isinstance(new, Var)}
 
 
-def _why_it_loses(plan: LayerUpdates, scope: Scope, context: Context) -> str | None:
-    if context.platform == "cpu" and not compat.CPU_KEEPS_BARRIERS:
-        return "this version of XLA:CPU would copy the stacks on every trip"
-    if not any(context.donated) and not scope.within("scan", "while"):
+def _why_it_loses(plan: LayerUpdates, scope: Scope, context: Context, target: Target) -> str | None:
+    if target.compiler.needs_fences and not target.compiler.keeps_fences:
+        return "this version of XLA would copy the stacks on every trip"
+    if not any(context.donated) and not scope.within(*LOOPS):
         return "the state is not donated, so it can't be updated in place"
     if context.devices is None:
         return "the shardings can't be seen here"

@@ -5,11 +5,17 @@ from collections.abc import Sequence
 
 from jax.extend.core import ClosedJaxpr, Var
 
-from jaxfuse import compat
-from jaxfuse.compat import Atom
-from jaxfuse.graph import Edit, Graph, is_array, primitives, size, variables
-from jaxfuse.graph.splicing import barrier
+from jaxfuse import _jax
+from jaxfuse._jax import Atom
+from jaxfuse.ir import (
+    Graph,
+    is_array,
+    primitives,
+    size,
+    variables,
+)
 from jaxfuse.passes.chain_updates.units import Unit, backward_pass
+from jaxfuse.transforms.splicing import Edit, barrier
 
 
 def after_backward(graph: Graph, units: Sequence[Unit]) -> ClosedJaxpr:
@@ -39,7 +45,7 @@ def early(graph: Graph, units: Sequence[Unit]) -> tuple[ClosedJaxpr, int]:
     stops = [
         index
         for index in sorted(backward)
-        if compat.is_backward(eqn := graph.eqns[index])
+        if _jax.is_backward(eqn := graph.eqns[index])
         and eqn.primitive.name in (primitives.CONTRACTIONS | primitives.HIGHER_ORDER)
     ]
     # The last backward equation that each equation waits for, or that reads a weight it updates.
@@ -67,7 +73,7 @@ def early(graph: Graph, units: Sequence[Unit]) -> tuple[ClosedJaxpr, int]:
         cotangents = [
             var
             for var in read
-            if var in graph.producer and compat.is_backward(graph.eqns[graph.producer[var]])
+            if var in graph.producer and _jax.is_backward(graph.eqns[graph.producer[var]])
             if is_array(var)
         ]
         if not cotangents:

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
 
-from jaxfuse.graph import Edit, as_function, variables, with_derivative_of
-from jaxfuse.graph.scans import Scan
-from jaxfuse.graph.splicing import barrier
-from jaxfuse.graph.tiles import Tile, derivatives_differ, empty_total, restated
+from jaxfuse.ir import variables
+from jaxfuse.ir.loops import Loop
 from jaxfuse.passes.chain_updates.stacked import LayerUpdates
+from jaxfuse.transforms.splicing import Edit, as_function, barrier, with_derivative_of
+from jaxfuse.transforms.tiles import Tile, derivatives_differ, empty_total, restated
 
 
 def overwritten(plan: LayerUpdates, preferred: Mapping[Var, Var]) -> dict[Var, Var]:
@@ -35,7 +35,7 @@ def overwritten(plan: LayerUpdates, preferred: Mapping[Var, Var]) -> dict[Var, V
 def update_in_loop(plan: LayerUpdates, in_place: Mapping[Var, Var], fenced: bool) -> ClosedJaxpr:
     """With `fenced`, barriers part each trip's reads from its writes, or XLA:CPU copies the stacks."""
     stretch, graph = plan.stretch, plan.stretch.graph
-    scan = Scan(graph.eqns[plan.loop])
+    scan = Loop(graph.eqns[plan.loop])
     group = [plan.loop, *stretch.flows]
     inputs, outputs = graph.inputs_of(group), graph.outputs_of(group)
     parts = [stretch.parts[var] for var in stretch.outputs]
@@ -48,7 +48,7 @@ def update_in_loop(plan: LayerUpdates, in_place: Mapping[Var, Var], fenced: bool
 
     def looped(*args: Any) -> list[Any]:
         whole = dict(zip(inputs, args))
-        consts, init, xs = scan.split_operands(
+        consts, init, xs = scan.split_inputs(
             [whole[atom] if isinstance(atom, Var) else atom.val for atom in scan.eqn.invars]
         )
 
@@ -59,7 +59,7 @@ def update_in_loop(plan: LayerUpdates, in_place: Mapping[Var, Var], fenced: bool
             held = dict(zip(carried, fence(*rows)))
             others = iter(given)
             row = [held[x, 0][0] if own else next(others) for x, own in zip(scan.xs, is_carried)]
-            carry, ys = scan.split_results(jaxpr_as_fun(scan.body)(*consts, *carry, *row))
+            carry, ys = scan.split_results(jaxpr_as_fun(scan.view.body)(*consts, *carry, *row))
             layer = dict(zip(scan.ys, ys))
             held |= {(y, 0): lax.expand_dims(layer[y], [0]) for y in plan.gradients}
             operands = [

@@ -4,12 +4,19 @@ import dataclasses
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxfuse import compat
-from jaxfuse.graph import Graph, bodies, connected_groups, is_array, variables
-from jaxfuse.graph.dimensions import Flow, Part, Partial, mesh_axes
-from jaxfuse.graph.rows import Rows, tiled_axes
-from jaxfuse.graph.scans import Scan
-from jaxfuse.graph.stretches import Stretch, phases, stays_in_tile
+from jaxfuse import _jax
+from jaxfuse.analysis.dimensions import mesh_axes
+from jaxfuse.analysis.rows import Rows, tiled_axes
+from jaxfuse.analysis.stretches import Stretch, phases, stays_in_tile
+from jaxfuse.ir import (
+    Graph,
+    bodies,
+    connected_groups,
+    is_array,
+    variables,
+)
+from jaxfuse.ir.flows import Flow, Part, Partial
+from jaxfuse.ir.loops import Loop
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +30,7 @@ class LayerUpdates:
 
 
 def plan_layers(graph: Graph, loop: int) -> LayerUpdates:
-    scan = Scan(graph.eqns[loop])
+    scan = Loop(graph.eqns[loop])
     gradients = [y for y in scan.ys if is_array(y) and graph.consumers(y)]
     spread = Rows(scan.length).spread(graph, [(y, 0) for y in gradients])
     later = graph.descendants([loop])
@@ -87,7 +94,7 @@ def _blocker(
     graph: Graph, flows: dict[int, Flow], phase: list[int], reader: int, loop: int
 ) -> tuple[str, JaxprEqn] | None:
     """Why `reader` can't join the loop. `None` if it is more of the backward pass, not an update."""
-    if compat.is_backward(graph.eqns[reader]):
+    if _jax.is_backward(graph.eqns[reader]):
         return None
     # Go back to the first equation that has to wait for the whole loop.
     index = reader
@@ -98,7 +105,7 @@ def _blocker(
         if before != loop and before in flows and isinstance(flows[before].results[0], Partial):
             return f"they wait for a {eqn.primitive.name} over all layers", eqn
     eqn = graph.eqns[index]
-    if compat.is_backward(eqn) or not set(Scan(graph.eqns[loop]).final).isdisjoint(
+    if _jax.is_backward(eqn) or not set(Loop(graph.eqns[loop]).final).isdisjoint(
         variables(eqn.invars)
     ):
         return "they wait for the rest of the backward pass", graph.eqns[reader]

@@ -4,8 +4,13 @@ import dataclasses
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxfuse import compat
-from jaxfuse.graph import Graph, connected_groups, is_array, variables
+from jaxfuse import _jax
+from jaxfuse.ir import (
+    Graph,
+    connected_groups,
+    is_array,
+    variables,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +34,12 @@ class Unit:
 
 def backward_pass(graph: Graph) -> set[int]:
     """The backward pass with all that it waits for."""
-    return graph.ancestors(i for i, eqn in enumerate(graph.eqns) if compat.is_backward(eqn))
+    return graph.ancestors(i for i, eqn in enumerate(graph.eqns) if _jax.is_backward(eqn))
 
 
 def find_units(graph: Graph) -> list[Unit]:
     """The units in the order in which their gradients become ready."""
-    backward = [index for index, eqn in enumerate(graph.eqns) if compat.is_backward(eqn)]
+    backward = [index for index, eqn in enumerate(graph.eqns) if _jax.is_backward(eqn)]
     after = graph.descendants(backward) - graph.ancestors(backward)
     is_gradient = set(backward).__contains__
     shapes = {
@@ -76,7 +81,7 @@ def find_units(graph: Graph) -> list[Unit]:
     movable = [
         unit
         for unit in units
-        if unit.gradients and not any(compat.has_side_effects(graph.eqns[i]) for i in unit.members)
+        if unit.gradients and not any(_jax.has_side_effects(graph.eqns[i]) for i in unit.members)
     ]
     return sorted(movable, key=lambda unit: max(graph.producers(unit.gradients)))
 

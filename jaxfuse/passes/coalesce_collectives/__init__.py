@@ -1,33 +1,41 @@
-"""`CoalesceCollectives`: reductions leave accumulation loops, and are packed into flat buffers."""
+"""`CoalesceCollectives`: reductions leave accumulation loops, and are packed into flat buffers.
+
+total = scan over microbatches:             own = scan over microbatches:
+    total += psum (grad batch)        ->        own += grad batch
+                                            total = psum own
+"""
 
 import dataclasses
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxfuse import compat
+from jaxfuse import _jax
+from jaxfuse.analysis.uniformity import Uniformity
 from jaxfuse.arguments import check_count
-from jaxfuse.context import Context
-from jaxfuse.graph import Edit, Graph, Scope, Timeline, descend, nbytes, walk
-from jaxfuse.graph.uniformity import Uniformity
+from jaxfuse.context import Context, Pass
+from jaxfuse.ir import LOOPS, Form, Graph, Scope, control, descend, form_of, walk
+from jaxfuse.ir.loops import Loop
 from jaxfuse.passes.coalesce_collectives.across_calls import accumulated_across_calls
 from jaxfuse.passes.coalesce_collectives.buckets import plan_buckets
 from jaxfuse.passes.coalesce_collectives.checkpoints import leave_checkpoints
 from jaxfuse.passes.coalesce_collectives.hoisting import hoist
-from jaxfuse.passes.coalesce_collectives.loops import LOOPS, Loop
 from jaxfuse.passes.coalesce_collectives.packing import pack
 from jaxfuse.passes.coalesce_collectives.reductions import is_reduction, traffic
 from jaxfuse.passes.coalesce_collectives.sums import plan_sums
+from jaxfuse.passes.offering import Offering, Option, Terms
+from jaxfuse.transforms.splicing import Edit
 
-# The share by which larger carries may raise the estimated peak memory, unforced.
-_PEAK_GROWTH = 0.02
+# What PyTorch's DDP packs.
+_USUAL_BUCKET_BYTES = 25 << 20
 _STAYS = "a reduction stays in its loop"
 
 
 @dataclasses.dataclass(frozen=True)
-class CoalesceCollectives:
+class CoalesceCollectives(Offering):
     """Makes fewer reductions between devices, inside `shard_map` and `pmap`.
 
     A `psum`, `pmean` or `psum_scatter` that is only added into a loop's carry runs once, after it.
@@ -47,9 +55,23 @@ class CoalesceCollectives:
         if self.wire_dtype is not None:
             _check_float("wire_dtype", self.wire_dtype)
 
-    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+    @property
+    def is_forced(self) -> bool:
+        return self.bucket_bytes is not None or self.wire_dtype is not None
+
+    def variants(self) -> Sequence[Pass]:
+        return [dataclasses.replace(self, bucket_bytes=self.bucket_bytes or _USUAL_BUCKET_BYTES)]
+
+    def options(self, jaxpr: ClosedJaxpr, context: Context, terms: Terms) -> Iterator[Option]:
+        name, hint = "moving reductions out of their loop", "any bucket_bytes moves them regardless"
         if not any(is_reduction(eqn) for eqn, _ in walk(jaxpr)):
-            return jaxpr
+            return
+        if self.bucket_bytes is not None or not self.is_forced:
+            yield Option(functools.partial(self._rewrite, True), name, hint)
+        yield Option(functools.partial(self._rewrite, False), name, hint)
+
+    def _rewrite(self, may_grow: bool, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+        """Unless the carry `may_grow`, a sum that is scattered or cut down stays in its loop."""
         for eqn in accumulated_across_calls(jaxpr):
             context.declined(
                 "a reduction that is accumulated across calls stays: the stored state would differ",
@@ -59,9 +81,11 @@ class CoalesceCollectives:
         exposed = descend(jaxpr, leave_checkpoints)
         # A loop that reduces already hangs if its trips differ, so no stricter proof is needed.
         uniformity = Uniformity(exposed, trusting=True)
-        hoisted = descend(exposed, functools.partial(self._leave_loops, uniformity, context))
+        hoisted = descend(
+            exposed, functools.partial(self._leave_loops, uniformity, may_grow, context)
+        )
         rewritten = jaxpr if hoisted is exposed else hoisted
-        if self.bucket_bytes is not None or self.wire_dtype is not None:
+        if self.is_forced:
             rewritten = descend(rewritten, lambda body, _: self._pack(body, context))
         if rewritten is not jaxpr:
             context.applied(
@@ -70,7 +94,12 @@ class CoalesceCollectives:
         return rewritten
 
     def _leave_loops(
-        self, uniformity: Uniformity, context: Context, jaxpr: ClosedJaxpr, scope: Scope
+        self,
+        uniformity: Uniformity,
+        may_grow: bool,
+        context: Context,
+        jaxpr: ClosedJaxpr,
+        scope: Scope,
     ) -> ClosedJaxpr:
         _report_enclosed(jaxpr, scope, context)
         loops = [index for index, eqn in enumerate(jaxpr.eqns) if _may_communicate_in_loop(eqn)]
@@ -78,14 +107,12 @@ class CoalesceCollectives:
             return jaxpr
         graph = Graph(jaxpr)
         edit = Edit(graph)
-        headroom = functools.cache(lambda: _headroom(graph))
         for index in loops:
             plan = plan_sums(Loop(graph.eqns[index]), uniformity)
             body, sums = plan.loop.body, plan.sums
             for reason, eqn in plan.blockers:
                 context.declined(f"{_STAYS}: {reason}", eqn)
-            extra = sum(each.extra_bytes for each in sums)
-            if extra and self.bucket_bytes is None and extra > headroom()[index]:
+            if not may_grow:
                 for each in (each for each in sums if each.extra_bytes):
                     context.declined(
                         f"{_STAYS}: a larger carry would raise peak memory",
@@ -133,22 +160,14 @@ def _reductions(count: int) -> str:
 
 
 def _may_communicate_in_loop(eqn: JaxprEqn) -> bool:
-    runs = eqn.primitive.name in LOOPS and eqn.params.get("length") != 0
-    return runs and bool(compat.named_axes(eqn))
-
-
-def _headroom(graph: Graph) -> Any:
-    """For each equation, the bytes that could be added there without raising the peak much."""
-    timeline = Timeline(graph)
-    peak = timeline.peak + sum(map(nbytes, graph.invars))
-    return timeline.peak - timeline.live + _PEAK_GROWTH * peak
+    runs = form_of(eqn) in LOOPS and control(eqn).trips != 0
+    return runs and bool(_jax.named_axes(eqn))
 
 
 def _report_enclosed(jaxpr: ClosedJaxpr, scope: Scope, context: Context) -> None:
     """Reports the reductions that another construct parts from the loop around them."""
-    if not scope.within(*LOOPS) or (name := scope.parents[-1].primitive.name) in LOOPS:
+    if not scope.within(*LOOPS) or (form := form_of(scope.parents[-1])) in LOOPS:
         return
-    hint = "run the loop inside the shard_map" if name == "shard_map" else None
-    construct = "checkpoint" if name == "remat2" else name
+    hint = "run the loop inside the shard_map" if form is Form.SHARD_MAP else None
     for eqn in filter(is_reduction, jaxpr.eqns):
-        context.declined(f"{_STAYS}: it is inside a {construct} in the body", eqn, hint)
+        context.declined(f"{_STAYS}: it is inside a {form} in the body", eqn, hint)

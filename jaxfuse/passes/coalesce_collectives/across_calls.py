@@ -10,12 +10,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from jaxfuse.compat import Atom
-from jaxfuse.graph import bodies, primitives
+from jaxfuse._jax import Atom
+from jaxfuse.ir import (
+    Form,
+    control,
+    form_of,
+    primitives,
+    rule_for,
+)
 from jaxfuse.passes.coalesce_collectives.reductions import SUMS, is_reduction
-
-_CASTS = primitives.IDENTITIES | {"broadcast_in_dim", "convert_element_type"}
-_LINEAR = frozenset({"add", "add_any", "div", "mul", "select_n", "sub"})
 
 
 class _Origin(NamedTuple):
@@ -54,13 +57,12 @@ def _results(eqn: JaxprEqn, operands: list[_Origin]) -> list[_Origin]:
     name = eqn.primitive.name
     if name in SUMS and is_reduction(eqn):
         return [_Origin(eqn)]
-    if name == "cond":
-        return list(map(_either, zip(*(_follow(branch, operands[1:]) for branch in bodies(eqn)))))
-    if name in primitives.CALLS or name == "shard_map":
-        return _follow(bodies(eqn)[0], operands)
-    if name in _CASTS:
+    if form_of(eqn) and not (view := control(eqn)).is_loop:
+        sides = [_follow(branch, view.inputs(operands)) for branch in view.branches]
+        return list(map(_either, zip(*sides))) if view.form is Form.COND else sides[0]
+    if (rule := rule_for(eqn)).keeps_values:
         return operands[:1]
-    if name not in _LINEAR:
+    if name not in primitives.ELEMENTWISE or not (rule.linear or rule.bilinear or name == "div"):
         return []
     if name == "select_n":
         return [_either(operands[1:])] if operands[0].predicate else []

@@ -7,8 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jaxfuse import compat
-from jaxfuse.graph import Graph, purity, size
+from jaxfuse import _jax
+from jaxfuse.analysis import purity
+from jaxfuse.ir import Graph, size
 from jaxfuse.passes.coalesce_collectives.reductions import NOT_PLAIN, is_reduction, kind_of
 
 # The first bucket is small, so that communication starts early.
@@ -34,7 +35,7 @@ def plan_buckets(
     for index, eqn in enumerate(graph.eqns):
         if not is_reduction(eqn):
             continue
-        if not compat.is_plain(eqn):
+        if not _jax.is_plain(eqn):
             blockers.append((NOT_PLAIN, eqn))
         else:
             ready[index] = max(graph.predecessors[index], default=-1)

@@ -2,17 +2,24 @@
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from jaxfuse import compat
-from jaxfuse.graph import Edit, Graph, Scope, bodies
-from jaxfuse.graph.inlining import copy_into
-from jaxfuse.passes.coalesce_collectives.loops import LOOPS
+from jaxfuse import _jax
+from jaxfuse.ir import (
+    LOOPS,
+    Form,
+    Graph,
+    Scope,
+    bodies,
+    form_of,
+)
+from jaxfuse.ir.inlining import copy_into
 from jaxfuse.passes.coalesce_collectives.reductions import SUMS, is_reduction
-from jaxfuse.passes.coalesce_collectives.sums import CASTS, UNARY, count_uses
+from jaxfuse.passes.coalesce_collectives.sums import CASTS, count_uses, is_unary_linear
+from jaxfuse.transforms.splicing import Edit
 
 
 def leave_checkpoints(jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
     """Only in a loop, whose carry the reductions may then reach."""
-    found = [index for index, eqn in enumerate(jaxpr.eqns) if eqn.primitive.name == "remat2"]
+    found = [index for index, eqn in enumerate(jaxpr.eqns) if form_of(eqn) is Form.CHECKPOINT]
     if not found or not scope.within(*LOOPS):
         return jaxpr
     edit = Edit(Graph(jaxpr))
@@ -33,7 +40,7 @@ def _plan_tails(body: Graph) -> dict[int, list[int]]:
             tail.append(index)
             if eqn.primitive.name in SUMS and is_reduction(eqn) and isinstance(eqn.invars[0], Var):
                 tails[position] = tail[::-1]
-            if eqn.primitive.name not in CASTS | UNARY or len(eqn.invars) != 1:
+            if eqn.primitive.name not in CASTS and not is_unary_linear(eqn):
                 break
             [atom] = eqn.invars
     return tails
@@ -47,14 +54,14 @@ def _cut_off(edit: Edit, index: int, body: Graph, tails: dict[int, list[int]]) -
         eqns = [body.eqns[each] for each in tail]
         [operand] = eqns[0].invars
         assert isinstance(operand, Var)
-        rest = compat.detached(body.jaxpr, eqns, [operand], [returned[position]])
+        rest = _jax.detached(body.jaxpr, eqns, [operand], [returned[position]])
         returned[position], results[position] = operand, Var(operand.aval)
         edit.substitute(
             {eqn.outvars[position]: copy_into(after, rest, [results[position]], eqn)[0]}
         )
     moved = {each for tail in tails.values() for each in tail}
     kept = [inner for each, inner in enumerate(body.eqns) if each not in moved]
-    shorter = compat.closed_like(compat.rebuild(body.jaxpr, kept, returned), eqn.params["jaxpr"])
-    eqn = compat.with_bodies(eqn, eqn.params | {"jaxpr": shorter})
+    shorter = _jax.closed_like(_jax.rebuild(body.jaxpr, kept, returned), eqn.params["jaxpr"])
+    eqn = _jax.with_bodies(eqn, eqn.params | {"jaxpr": shorter})
     edit.remove([index])
-    edit.add([compat.with_variables(eqn, eqn.invars, results), *after], index)
+    edit.add([_jax.with_variables(eqn, eqn.invars, results), *after], index)

@@ -9,12 +9,16 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 
-from jaxfuse import compat
-from jaxfuse.compat import Atom
-from jaxfuse.graph import Edit, Graph, as_function, variables
-from jaxfuse.graph.casts import cast_like, vary
-from jaxfuse.passes.coalesce_collectives.loops import Loop
+from jaxfuse import _jax
+from jaxfuse._jax import Atom
+from jaxfuse._jax.casts import cast_like, vary
+from jaxfuse.ir import (
+    Graph,
+    variables,
+)
+from jaxfuse.ir.loops import Loop
 from jaxfuse.passes.coalesce_collectives.sums import ADDITIONS, Sum, scale_of, wider
+from jaxfuse.transforms.splicing import Edit, as_function
 
 _KEEPS_ZEROS = frozenset({"broadcast_in_dim", "convert_element_type", "pvary"})
 
@@ -27,11 +31,11 @@ def hoist(edit: Edit, index: int, loop: Loop, sums: Sequence[Sum]) -> None:
         for position in (each.route.carry for each in sums)
         if body.jaxpr.outvars[position] is loop.carry[position]
     }
-    starts = loop.split_operands(loop.eqn.invars)[2]
+    starts = loop.init
     from_zero = {position for position in emptied if _is_zero(edit.graph, starts[position])}
 
     def hoisted(*operands: Any) -> list[Any]:
-        tested, consts, init, xs = loop.split_operands(operands)
+        consts, init, xs = loop.split_inputs(loop.view.inputs(operands))
 
         def whole(carry: list[Any]) -> list[Any]:
             return [start if value is None else value for value, start in zip(carry, init)]
@@ -46,13 +50,17 @@ def hoist(edit: Edit, index: int, loop: Loop, sums: Sequence[Sum]) -> None:
             for nth, each in enumerate(sums):
                 for _ in each.members:
                     totals[nth] += lax.convert_element_type(next(terms), each.dtype)
-            ys = results[loop.carried : len(loop.body.outvars)]
-            return (kept(results[: loop.carried]), totals, None if loop.test is None else True), ys
+            ys = results[loop.view.carried : len(loop.body.outvars)]
+            return (
+                kept(results[: loop.view.carried]),
+                totals,
+                None if loop.test is None else True,
+            ), ys
 
-        goes_on = lambda state: loop.goes_on(tested, whole(state[0]))
+        goes_on = lambda state: loop.view.goes_on(operands[: loop.view.steering], whole(state[0]))
         zeros = [_zeros(loop, each) for each in sums]
         ran = None if loop.test is None else False
-        (carry, totals, ran), ys = loop.run(step, goes_on, (kept(init), zeros, ran), xs)
+        (carry, totals, ran), ys = loop.run(step, (kept(init), zeros, ran), xs, goes_on)
         read_scale = _scales(loop, sums, consts, ran)
         final: list[Any] = [None if at in from_zero else x for at, x in enumerate(whole(carry))]
         for each, total in zip(sums, totals):
@@ -78,7 +86,7 @@ def _without_reductions(loop: Loop, sums: Sequence[Sum]) -> ClosedJaxpr:
     body = loop.body
     members = [body.eqns[index] for each in sums for index in each.members]
     outvars = [*body.outvars, *(eqn.invars[0] for eqn in members)]
-    edit = Edit(Graph(compat.rebuild(body.jaxpr, body.eqns, outvars)))
+    edit = Edit(Graph(_jax.rebuild(body.jaxpr, body.eqns, outvars)))
     gone = {eqn.outvars[0] for eqn in members}
     for index, eqn in enumerate(body.eqns):
         left = [not (isinstance(atom, Var) and atom in gone) for atom in eqn.invars]
@@ -111,7 +119,7 @@ def _scales(loop: Loop, sums: Sequence[Sum], consts: list[Any], ran: Any) -> Cal
     found = (scale_of(loop, step) for each in sums for step in each.route.steps)
     needed = variables(atom for atom in found if atom is not None)
     sources = loop.body.ancestors(loop.body.producers(needed))
-    values = dict(zip(needed, as_function(loop.body, sources, loop.consts, needed)(*consts)))
+    values = dict(zip(needed, as_function(loop.body, sources, loop.invariants, needed)(*consts)))
 
     def read(atom: Atom) -> Any:
         value = values[atom] if isinstance(atom, Var) else jnp.asarray(atom.val, atom.aval.dtype)
@@ -125,22 +133,22 @@ def _scales(loop: Loop, sums: Sequence[Sum], consts: list[Any], ran: Any) -> Cal
 def _reduced(loop: Loop, each: Sum, total: Any, read_scale: Callable[[Atom], Any]) -> Any:
     """Scales follow the reduction, as they did in the loop: each device may have its own."""
     reduction = loop.body.eqns[each.members[0]]
-    with compat.context_of(reduction):
-        [value] = compat.bind(reduction, [total])
+    with _jax.context_of(reduction):
+        [value] = _jax.bind(reduction, [total])
     for step in each.route.steps:
         eqn = loop.body.eqns[step.eqn]
-        with compat.context_of(eqn):
+        with _jax.context_of(eqn):
             if (scale := scale_of(loop, step)) is not None:
                 operation = lax.mul if eqn.primitive.name == "mul" else lax.div
                 value = _apply(operation, value, read_scale(scale))
             elif eqn.primitive.name == "sub":
                 value = lax.neg(value)
             else:
-                [value] = compat.bind(eqn, [value])
+                [value] = _jax.bind(eqn, [value])
     return value
 
 
 def _apply(operation: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
     dtype = wider(first.dtype, second.dtype)
-    axes = compat.varying_axes(jax.typeof(first)) | compat.varying_axes(jax.typeof(second))
+    axes = _jax.varying_axes(jax.typeof(first)) | _jax.varying_axes(jax.typeof(second))
     return operation(*(vary(lax.convert_element_type(x, dtype), axes) for x in (first, second)))

@@ -9,11 +9,11 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
-from jaxfuse import compat
-from jaxfuse.graph import Edit, size
-from jaxfuse.graph.splicing import FlatFunction
+from jaxfuse import _jax
+from jaxfuse.ir import size
 from jaxfuse.passes.coalesce_collectives.buckets import Bucket
 from jaxfuse.passes.coalesce_collectives.reductions import SCATTER
+from jaxfuse.transforms.splicing import Edit, FlatFunction
 
 
 def pack(edit: Edit, bucket: Bucket, differentiable: bool) -> None:
@@ -22,10 +22,10 @@ def pack(edit: Edit, bucket: Bucket, differentiable: bool) -> None:
     outputs = [eqn.outvars[0] for eqn in eqns]
 
     def packed(*operands: Any) -> list[Any]:
-        with compat.context_of(eqns[0]):
+        with _jax.context_of(eqns[0]):
             sent = [lax.convert_element_type(operand, bucket.dtype) for operand in operands]
             if len(eqns) == 1:
-                results = compat.bind(eqns[0], sent)
+                results = _jax.bind(eqns[0], sent)
             elif eqns[0].primitive.name == SCATTER:
                 results = _scatter(eqns, sent)
             else:
@@ -44,7 +44,7 @@ def _with_separate_derivatives(eqns: Sequence[JaxprEqn], packed: FlatFunction) -
     def tangent_of(eqn: JaxprEqn, operand: Any, tangent: Any, result: Any) -> Any:
         if isinstance(tangent, SymbolicZero):
             return SymbolicZero(jax.typeof(result).to_tangent_aval())
-        return jax.jvp(lambda value: compat.bind(eqn, [value])[0], [operand], [tangent])[1]
+        return jax.jvp(lambda value: _jax.bind(eqn, [value])[0], [operand], [tangent])[1]
 
     def jvp(operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, list[Any]]:
         results = wrapped(*operands)
@@ -55,7 +55,7 @@ def _with_separate_derivatives(eqns: Sequence[JaxprEqn], packed: FlatFunction) -
 
 
 def _all_reduce(eqns: Sequence[JaxprEqn], operands: Sequence[Any]) -> list[Any]:
-    [flat] = compat.bind(eqns[0], [jnp.concatenate([operand.ravel() for operand in operands])])
+    [flat] = _jax.bind(eqns[0], [jnp.concatenate([operand.ravel() for operand in operands])])
     parts = lax.split(flat, [operand.size for operand in operands])
     return [part.reshape(operand.shape) for part, operand in zip(parts, operands)]
 
@@ -68,6 +68,6 @@ def _scatter(eqns: Sequence[JaxprEqn], operands: Sequence[Any]) -> list[Any]:
         axis, shape = eqn.params["scatter_dimension"], operand.shape
         shares = operand.reshape(*shape[:axis], devices, shape[axis] // devices, *shape[axis + 1 :])
         rows.append(jnp.moveaxis(shares, axis, 0).reshape(devices, size(eqn.outvars[0])))
-    [flat] = compat.bind(eqns[0], [jnp.concatenate(rows, axis=1)], scatter_dimension=0, tiled=False)
+    [flat] = _jax.bind(eqns[0], [jnp.concatenate(rows, axis=1)], scatter_dimension=0, tiled=False)
     parts = lax.split(flat, [row.shape[1] for row in rows])
     return [part.reshape(eqn.outvars[0].aval.shape) for part, eqn in zip(parts, eqns)]

@@ -6,10 +6,10 @@ from collections.abc import Hashable
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxfuse import compat
+from jaxfuse import _jax
+from jaxfuse.analysis.purity import axes_of
 from jaxfuse.arguments import format_bytes
-from jaxfuse.graph import nbytes, walk
-from jaxfuse.graph.purity import axes_of
+from jaxfuse.ir import nbytes, walk
 
 SCATTER = "reduce_scatter"
 SUMS = frozenset({"psum", "psum_invariant", "unreduced_psum", SCATTER})
@@ -34,7 +34,7 @@ def is_reduction(eqn: JaxprEqn) -> bool:
 def kind_of(eqn: JaxprEqn) -> Hashable:
     """Equal for reductions that do the same among the same devices, to values of one type."""
     aval = eqn.invars[0].aval
-    return eqn.primitive.name, axes_of(eqn), groups_of(eqn), aval.dtype, compat.varying_axes(aval)
+    return eqn.primitive.name, axes_of(eqn), groups_of(eqn), aval.dtype, _jax.varying_axes(aval)
 
 
 def traffic(jaxpr: ClosedJaxpr) -> str:

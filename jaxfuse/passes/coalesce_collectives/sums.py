@@ -8,17 +8,24 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from jaxfuse import compat
-from jaxfuse.compat import Atom
-from jaxfuse.graph import Graph, holds, nbytes, primitives, purity, size, variables
-from jaxfuse.graph.uniformity import Uniformity
+from jaxfuse import _jax
+from jaxfuse._jax import Atom, Aval, Axes
+from jaxfuse.analysis import purity
+from jaxfuse.analysis.uniformity import Uniformity
+from jaxfuse.ir import (
+    Graph,
+    holds,
+    is_linear,
+    nbytes,
+    primitives,
+    size,
+    variables,
+)
+from jaxfuse.ir.loops import Loop
 from jaxfuse.passes.coalesce_collectives import reductions
-from jaxfuse.passes.coalesce_collectives.loops import Loop
 
 ADDITIONS = frozenset({"add", "add_any", "sub"})
 CASTS = frozenset({"convert_element_type", "copy", "pvary"})
-UNARY = primitives.RESHAPES | {"broadcast_in_dim", "neg", "reduce_sum", "rev", "slice"}
-_LINEAR = ADDITIONS | CASTS | UNARY | {"div", "mul"}
 _FLOATS = frozenset(map(jnp.dtype, ("bfloat16", "float16", "float32", "float64")))
 
 _USED_OTHERWISE = "its result is not only added into the carry"
@@ -71,7 +78,7 @@ def plan_sums(loop: Loop, uniformity: Uniformity) -> Plan:
         axes = frozenset(purity.axes_of(eqn))
         if eqn.primitive.name not in reductions.SUMS:
             blockers.append(("it is not a sum", eqn))
-        elif not compat.is_plain(eqn):
+        elif not _jax.is_plain(eqn):
             blockers.append((reductions.NOT_PLAIN, eqn))
         elif isinstance(route, str):
             blockers.append((route, eqn))
@@ -91,21 +98,25 @@ def plan_sums(loop: Loop, uniformity: Uniformity) -> Plan:
     return Plan(loop, sums, blockers)
 
 
-def _same_trips(loop: Loop, axes: frozenset[Any], operand: Any, uniformity: Uniformity) -> bool:
+def _same_trips(loop: Loop, axes: Axes, operand: Aval, uniformity: Uniformity) -> bool:
     if loop.test is None:
         return True
     [predicate] = loop.test.outvars
-    if predicate.aval.shape or compat.has_side_effects(loop.test.jaxpr):
+    if predicate.aval.shape or _jax.has_side_effects(loop.test.jaxpr):
         return False
     # Under `check_vma` a sum that left a loop of uneven trips would have another type.
-    if axes <= compat.varying_axes(operand):
-        return not compat.varying_axes(predicate.aval)
+    if axes <= _jax.varying_axes(operand):
+        return not _jax.varying_axes(predicate.aval)
     return axes.isdisjoint(uniformity.of(predicate, loop.test.jaxpr))
 
 
 def scale_of(loop: Loop, step: Step) -> Atom | None:
     eqn = loop.body.eqns[step.eqn]
     return eqn.invars[1 - step.operand] if eqn.primitive.name in ("mul", "div") else None
+
+
+def is_unary_linear(eqn: JaxprEqn) -> bool:
+    return len(eqn.invars) == len(eqn.outvars) == 1 and is_linear(eqn)
 
 
 def count_uses(graph: Graph) -> Counter[Atom]:
@@ -151,7 +162,9 @@ def _may_cancel(loop: Loop, members: list[int], route: Route) -> bool:
 
 def _only_grows(loop: Loop, position: int, routes: dict[Var, Route | str]) -> bool:
     """Whether the old total goes into the new one unchanged, and nowhere else."""
-    if loop.test is not None and loop.test.consumers(loop.test.invars[position - loop.carried]):
+    if loop.test is not None and loop.test.consumers(
+        loop.test.invars[position - loop.view.carried]
+    ):
         return False
     return routes.get(loop.carry[position]) == Route(position)
 
@@ -162,11 +175,13 @@ def _routes(loop: Loop) -> dict[Var, Route | str]:
     uses = count_uses(body)
     routes: dict[Var, Route | str] = {
         var: Route(position) if uses[var] == 1 else _TOTAL_IS_READ
-        for position, var in enumerate(body.outvars[: loop.carried])
+        for position, var in enumerate(body.outvars[: loop.view.carried])
         if isinstance(var, Var)
     }
     for index, eqn in reversed(list(enumerate(body.eqns))):
-        if eqn.primitive.name not in _LINEAR or eqn.outvars[0] not in routes:
+        name = eqn.primitive.name
+        on_a_route = name in ADDITIONS | CASTS or name in ("div", "mul") or is_unary_linear(eqn)
+        if not on_a_route or eqn.outvars[0] not in routes:
             continue
         for position, var in enumerate(eqn.invars):
             if isinstance(var, Var) and uses[var] == 1:
@@ -178,7 +193,7 @@ def _routes(loop: Loop) -> dict[Var, Route | str]:
 
 def _through(eqn: JaxprEqn, step: Step, onward: Route | str, invariant: set[Var]) -> Route | str:
     """The route of an operand, given that of the result."""
-    if not compat.is_plain(eqn):
+    if not _jax.is_plain(eqn):
         return _USED_OTHERWISE
     if isinstance(onward, str):
         return onward
@@ -191,7 +206,7 @@ def _through(eqn: JaxprEqn, step: Step, onward: Route | str, invariant: set[Var]
         return onward
     if name in ADDITIONS and before.shape == after.shape:
         return stepped if name == "sub" and step.operand == 1 else onward
-    if name in UNARY and len(eqn.invars) == 1:
+    if is_unary_linear(eqn):
         return stepped
     divides = name == "div" and step.operand == 0 and jnp.issubdtype(after.dtype, jnp.inexact)
     if name == "mul" or divides:
@@ -205,7 +220,7 @@ def _through(eqn: JaxprEqn, step: Step, onward: Route | str, invariant: set[Var]
 
 def _invariants(loop: Loop) -> set[Var]:
     """The values of the body that are the same on every trip."""
-    invariant = set(loop.consts)
+    invariant = set(loop.invariants)
     for eqn in loop.body.eqns:
         if invariant.issuperset(variables(eqn.invars)) and _may_run_outside(eqn):
             invariant.update(eqn.outvars)

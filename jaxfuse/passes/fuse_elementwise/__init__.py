@@ -1,20 +1,27 @@
-"""Elementwise chains as Pallas kernels, many leaves to a launch."""
+"""`FuseElementwise`: elementwise chains become Pallas kernels, many leaves to a launch.
+
+a = sub w1 (mul rate g1)
+b = sub w2 (mul rate g2)      ->    a, b = elementwise_kernel rate w1 g1 w2 g2
+"""
 
 import dataclasses
+import functools
 import warnings
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import jax
 from jax.extend.core import ClosedJaxpr
 
 from jaxfuse.arguments import check_choice, check_count
-from jaxfuse.context import Context, on_one_device
+from jaxfuse.context import Context, Pass, on_one_device
 from jaxfuse.errors import JaxfuseWarning
-from jaxfuse.graph import Edit, Graph, Scope, descend, inline_calls
+from jaxfuse.ir import Graph, Scope, descend, inline_calls
 from jaxfuse.passes.fuse_elementwise.buffers import boundary_within, outermost_boundary
 from jaxfuse.passes.fuse_elementwise.equations import is_elementwise
 from jaxfuse.passes.fuse_elementwise.planning import Kernel, plan
+from jaxfuse.passes.offering import Offering, Option, Terms
+from jaxfuse.transforms.splicing import Edit
 
 if TYPE_CHECKING:
     from jaxfuse.kernels.backend import Backend
@@ -28,7 +35,7 @@ _warned: set[str] = set()
 
 
 @dataclasses.dataclass(frozen=True)
-class FuseElementwise:
+class FuseElementwise(Offering):
     """Turns elementwise chains into Pallas GPU kernels.
 
     XLA launches one kernel for each leaf of an optimizer's state. Here independent chains that
@@ -48,21 +55,31 @@ class FuseElementwise:
     interpret: bool = False
     min_ops: int = 2
 
+    is_quick: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
         check_choice("policy", self.policy, "profitable", "always")
         check_choice("backend", self.backend, "auto", "mosaic", "triton")
         check_choice("interpret", self.interpret, False, True)
         check_count("min_ops", self.min_ops)
 
-    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
-        always = self.policy == "always"
-        if context.platform != "gpu" and not (always and self.interpret):
-            hint = "interpret=True runs them here, for testing" if always else None
-            context.declined(
-                f"kernels are for GPUs, not for a {context.platform.upper()}", hint=hint
-            )
-            return jaxpr
+    @property
+    def is_forced(self) -> bool:
+        return self.policy == "always"
 
+    def variants(self) -> Sequence[Pass]:
+        return [dataclasses.replace(self, policy="always")]
+
+    def options(self, jaxpr: ClosedJaxpr, context: Context, terms: Terms) -> Iterator[Option]:
+        if terms.target.compiler.runs_kernels or (self.is_forced and self.interpret):
+            hint = 'policy="always" makes them anyway'
+            yield Option(functools.partial(self._rewrite, terms), "the kernels", hint)
+        else:
+            reason = f"kernels are for GPUs, not for a {terms.target.platform.upper()}"
+            testing = "interpret=True runs them here, for testing"
+            context.declined(reason, hint=testing if self.is_forced else None)
+
+    def _rewrite(self, terms: Terms, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         # These load Pallas.
         from jaxfuse.kernels.agreement import NoAnswer
         from jaxfuse.kernels.build import Unsupported, backends
@@ -79,7 +96,7 @@ class FuseElementwise:
         for backend in candidates:
             attempt = dataclasses.replace(context, findings=[])
             try:
-                fused = self._run_with(backend, devices, jaxpr, attempt)
+                fused = self._run_with(backend, devices, terms, jaxpr, attempt)
             except Unusable as fault:
                 faults.append(str(fault))
             except NoAnswer as silence:
@@ -92,7 +109,12 @@ class FuseElementwise:
         return jaxpr
 
     def _run_with(
-        self, backend: "Backend", devices: Sequence[Any], jaxpr: ClosedJaxpr, context: Context
+        self,
+        backend: "Backend",
+        devices: Sequence[jax.Device],
+        terms: Terms,
+        jaxpr: ClosedJaxpr,
+        context: Context,
     ) -> ClosedJaxpr:
         from jaxfuse.kernels.build import Unsupported
         from jaxfuse.kernels.probe import require
@@ -113,7 +135,8 @@ class FuseElementwise:
             graph = Graph(body)
             planned = plan(
                 graph,
-                always=self.policy == "always",
+                terms=None if self.is_forced else terms,
+                target=terms.target,
                 min_ops=self.min_ops,
                 lacking=backend.lacks,
                 boundary=boundary_within(scope, boundary),

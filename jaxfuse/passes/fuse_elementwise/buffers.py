@@ -3,11 +3,16 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, Var
 
-from jaxfuse import compat
-from jaxfuse.compat import Atom
-from jaxfuse.graph import Graph, Scope, bodies, primitives, variables
+from jaxfuse.ir import (
+    Control,
+    Graph,
+    Scope,
+    bodies,
+    control,
+    primitives,
+)
 from jaxfuse.passes.fuse_elementwise.chains import Chain
 
 # For each output of a jaxpr that takes an input's buffer, that input.
@@ -42,8 +47,8 @@ def boundary_within(scope: Scope, outermost: Boundary) -> Boundary:
         threading: dict[Var, Var] = {}
         stored: set[Var] = set()
         for body in bodies(eqn):
-            threading |= _threading(body, _aliases(eqn, body, boundary.threading))
-            stored.update(_stored(eqn, body, boundary.stored))
+            threading |= _threading(body, _aliases(control(eqn), body, boundary.threading))
+            stored.update(_stored(control(eqn), body, boundary.stored))
         boundary = Boundary(threading, frozenset(stored), fresh=False)
     return boundary
 
@@ -54,30 +59,21 @@ def _threading(jaxpr: ClosedJaxpr, aliases: Mapping[int, int]) -> Threading:
     return {output: source for output, source in pairs if isinstance(output, Var)}
 
 
-def _stored(eqn: JaxprEqn, body: ClosedJaxpr, outer: frozenset[Var]) -> Sequence[Var]:
-    name, inputs = eqn.primitive.name, body.jaxpr.invars
-    if name == "scan":
-        # XLA unrolls a loop of one trip. The other inputs are slices.
-        loops = eqn.params["length"] > (eqn.params["unroll"] or eqn.params["length"])
-        return inputs[: sum(compat.scan_counts(eqn))] if loops else ()
-    if name in ("while", "cond"):
-        return inputs
-    given = outer.intersection(variables(eqn.invars))
-    return [var for var, atom in zip(inputs, eqn.invars) if isinstance(atom, Var) and atom in given]
+def _stored(view: Control, body: ClosedJaxpr, outer: frozenset[Var]) -> Sequence[Var]:
+    inputs = body.jaxpr.invars
+    if not view.is_unrolled:
+        return inputs if body is view.test else inputs[: view.carry.stop]  # The rest are slices.
+    operands = () if view.is_loop else view.eqn.invars
+    return [var for var, atom in zip(inputs, operands) if isinstance(atom, Var) and atom in outer]
 
 
-def _aliases(eqn: JaxprEqn, body: ClosedJaxpr, outer: Threading) -> dict[int, int]:
-    name = eqn.primitive.name
-    if name == "scan":
-        constants, carried = compat.scan_counts(eqn)
-        return {constants + i: i for i in range(carried)}
-    if name == "while":
-        if body.jaxpr is not eqn.params["body_jaxpr"].jaxpr:
-            return {}
-        return {eqn.params["body_nconsts"] + i: i for i in range(len(eqn.outvars))}
-    operands: Sequence[Atom] = eqn.invars[1:] if name == "cond" else eqn.invars
-    position = {var: i for i, var in enumerate(operands) if isinstance(var, Var)}
-    sources = ((outer.get(var), i) for i, var in enumerate(eqn.outvars))
+def _aliases(view: Control, body: ClosedJaxpr, outer: Threading) -> dict[int, int]:
+    if view.is_loop:
+        return {} if body is view.test else view.threaded
+    position = {
+        var: i for i, var in enumerate(view.inputs(view.eqn.invars)) if isinstance(var, Var)
+    }
+    sources = ((outer.get(var), i) for i, var in enumerate(view.eqn.outvars))
     return {position[source]: i for source, i in sources if source in position}
 
 

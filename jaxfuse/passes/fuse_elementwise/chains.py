@@ -11,7 +11,12 @@ from collections.abc import Collection, Iterator, Sequence
 
 from jax.extend.core import Var
 
-from jaxfuse.graph import Graph, connected_groups, size, variables
+from jaxfuse.ir import (
+    Graph,
+    connected_groups,
+    size,
+    variables,
+)
 from jaxfuse.kernels.group import Apply, Shape
 from jaxfuse.passes.fuse_elementwise.equations import (
     Translation,

@@ -7,9 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxfuse import compat
-from jaxfuse.compat import Atom
-from jaxfuse.graph import Graph, bodies, is_array, primitives, size
+from jaxfuse import _jax
+from jaxfuse._jax import Atom
+from jaxfuse.ir import (
+    Graph,
+    bodies,
+    is_array,
+    primitives,
+    size,
+)
 from jaxfuse.kernels import operations
 from jaxfuse.kernels.group import Apply, Constant, Formula, Load, Shape, Step
 
@@ -40,7 +46,7 @@ def is_elementwise(eqn: JaxprEqn, lacking: Collection[str]) -> bool:
 
 
 def _is_plain(eqn: JaxprEqn) -> bool:
-    return compat.is_plain(eqn) and not _has_array_literal(eqn.invars)
+    return _jax.is_plain(eqn) and not _has_array_literal(eqn.invars)
 
 
 def _has_array_literal(atoms: Sequence[Atom]) -> bool:

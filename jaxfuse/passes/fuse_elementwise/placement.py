@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from jax.extend.core import Var
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, Sharding
 
-from jaxfuse.graph import Graph, size
+from jaxfuse._jax import AxisName
+from jaxfuse.analysis.shardings import spec_of
+from jaxfuse.ir import Graph, size
 from jaxfuse.kernels.group import Shape
 from jaxfuse.passes.fuse_elementwise.buffers import Threading
 from jaxfuse.passes.fuse_elementwise.chains import Chain
@@ -19,10 +20,10 @@ class Placement:
     """For each dimension, the axes of `mesh` that split it. Without a mesh there is one device."""
 
     mesh: AbstractMesh | None = None
-    splits: tuple[tuple[Any, ...], ...] = ()
+    splits: tuple[tuple[AxisName, ...], ...] = ()
 
     @property
-    def axes(self) -> tuple[Any, ...]:
+    def axes(self) -> tuple[AxisName, ...]:
         return tuple(axis for axes in self.splits for axis in axes)
 
     def shard_shape(self, shape: Shape) -> Shape:
@@ -61,12 +62,10 @@ def _updates_state(graph: Graph, chain: Chain, threading: Threading) -> bool:
     )
 
 
-def _placement_of(var: Var, sharding: Any) -> Placement | None:
-    if not isinstance(sharding, NamedSharding):
-        sharding = var.aval.sharding
-        if not sharding.mesh.are_all_axes_explicit:
-            return None
-    mesh, entries = sharding.mesh, [*sharding.spec, *[None] * (var.aval.ndim - len(sharding.spec))]
-    splits = tuple(() if e is None else e if isinstance(e, tuple) else (e,) for e in entries)
+def _placement_of(var: Var, sharding: Sharding | None) -> Placement | None:
+    named: NamedSharding = sharding if isinstance(sharding, NamedSharding) else var.aval.sharding
+    if named is not sharding and not named.mesh.are_all_axes_explicit:
+        return None
+    mesh, splits = named.mesh, spec_of(named.spec, var.aval.ndim)
     automatic = (AxisType.Auto,) * len(mesh.axis_names)
     return Placement(AbstractMesh(mesh.axis_sizes, mesh.axis_names, automatic), splits)

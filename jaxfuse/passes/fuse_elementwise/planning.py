@@ -8,13 +8,20 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, S
 from jax.extend.core import Var
 from jax.sharding import Sharding
 
-from jaxfuse.graph import Graph, primitives, size, variables
+from jaxfuse.cost import Target
+from jaxfuse.ir import (
+    Graph,
+    primitives,
+    size,
+    variables,
+)
 from jaxfuse.kernels.group import MAX_ELEMENTS, Group, Leaf, Operand, Shape
 from jaxfuse.passes.fuse_elementwise import profit
 from jaxfuse.passes.fuse_elementwise.buffers import Boundary, Threading, overwritten
 from jaxfuse.passes.fuse_elementwise.chains import MAX_BUFFERS, Chain, find_chains
 from jaxfuse.passes.fuse_elementwise.equations import is_elementwise
 from jaxfuse.passes.fuse_elementwise.placement import Placement, place
+from jaxfuse.passes.offering import Terms
 
 # Each leaf has its own code in a kernel, and its operands wait for all the others'.
 MAX_LEAVES = 16
@@ -51,7 +58,8 @@ _Placed = tuple[Chain, Placement]
 def plan(
     graph: Graph,
     *,
-    always: bool,
+    terms: Terms | None,
+    target: Target,
     min_ops: int,
     lacking: Collection[str],
     boundary: Boundary,
@@ -61,16 +69,17 @@ def plan(
 
     Args:
         graph: The jaxpr.
-        always: Whether to take what is legal, and not only what should pay.
+        terms: The planner's, or `None` to take all that is legal.
+        target: The device.
         min_ops: The fewest operations that make a chain.
         lacking: The operations that the back end doesn't have.
         boundary: What is known of the buffers of its inputs and outputs.
         shardings: What is known of the inputs' shardings, or `None` on one device.
     """
     chains = find_chains(graph, lacking)
-    declined = list(_splits(graph, chains, lacking)) if always else []
+    declined = list(_splits(graph, chains, lacking)) if terms is None else []
     threading = boundary.threading
-    objections = profit.Objections(graph, chains, boundary)
+    objections = terms and profit.Objections(graph, chains, boundary, terms)
 
     def decline(chains: Iterable[Chain], reason: str) -> None:
         declined.extend(
@@ -78,7 +87,7 @@ def plan(
         )
 
     def admit(chain: Chain) -> Placement | str:
-        if not always and (objection := objections.to(chain)):
+        if objections and (objection := objections.to(chain)):
             return objection
         return Placement() if shardings is None else place(graph, chain, shardings, threading)
 
@@ -93,18 +102,18 @@ def plan(
         else:
             placed.append((chain, placement))
 
-    if not always:
-        fits = profit.affordable(graph, [chain for chain, _ in placed])
+    if objections:
+        fits = objections.affordable([chain for chain, _ in placed])
         waiting = (chain for (chain, _), ok in zip(placed, fits) if not ok)
         decline(waiting, "holding its operands for a shared launch could raise peak memory")
         placed = [each for each, ok in zip(placed, fits) if ok]
 
     pools = _pools(graph)
     kernels = []
-    for alike in _alike(graph, placed):
+    for alike in _alike(graph, placed, target):
         planned = [_kernel(graph, batch, threading, pools) for batch in _batches(alike)]
         leaves = [pair for each in planned for pair in zip(each.chains, each.group.leaves)]
-        if not always and (objection := objections.to_sharing(leaves, len(planned))):
+        if objections and (objection := objections.to_sharing(leaves, len(planned))):
             decline((chain for chain, _ in alike), objection)
         else:
             kernels += planned
@@ -126,14 +135,14 @@ def _splits(
             yield position, f"a chain is split at {what}, which the back end can't run as given"
 
 
-def _alike(graph: Graph, placed: Iterable[_Placed]) -> list[list[_Placed]]:
+def _alike(graph: Graph, placed: Iterable[_Placed], target: Target) -> list[list[_Placed]]:
     """The chains that can share launches."""
 
     def order(each: _Placed) -> tuple[bool, Shape, int]:
         chain, _ = each
         # Small leaves go by shape, which makes equal groups. Large ones go as their operands become
         # ready, so that few wait at a time.
-        large = chain.size > profit.SMALL_ELEMENTS
+        large = chain.size > target.launch_bound_elements
         ready = max(graph.producers(chain.dense_operands), default=-1)
         return large, () if large else chain.shape, ready
 

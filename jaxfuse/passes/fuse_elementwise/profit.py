@@ -6,36 +6,33 @@ fuses with nothing, so it saves launches only where all that it reads is in memo
 """
 
 import functools
-import math
 from collections.abc import Hashable, Sequence
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 
-from jaxfuse.graph import Graph, Timeline, nbytes, primitives, size
+from jaxfuse.cost.stored import ALIGNMENT, is_surely_stored
+from jaxfuse.ir import (
+    Graph,
+    nbytes,
+    primitives,
+    size,
+)
 from jaxfuse.kernels.group import Leaf
 from jaxfuse.passes.fuse_elementwise.buffers import Boundary, overwritten
 from jaxfuse.passes.fuse_elementwise.chains import Chain
+from jaxfuse.passes.offering import Terms
 
-# Up to here, moving a leaf's bytes takes a GPU less time than launching a kernel does.
-SMALL_ELEMENTS = 2**16
-# Fewer launches than this are not worth the time to compile a kernel.
-MIN_LEAVES = 8
-_SHARE_OF_PEAK = 0.01
-# XLA gives each temporary at least this many bytes.
-_ALIGNMENT = 256
-# XLA gives a sum a launch of its own if it is this long and has this many results, and else fuses it
-# with its reader. A very long one is split in two, and the second part needs a wider result.
-_LONG_SUM, _LEAST_RESULTS = 256, 8
-_SPLIT_SUM, _LEAST_RESULTS_IF_SPLIT = 4096, 128
 _SCALAR_WORK = primitives.ELEMENTWISE | {"stage"}
-_WRITE_TO_MEMORY = primitives.EQUALIZERS | {"cond", "reduce_scatter", "scan", "while"}
 
 
 class Objections:
     """Why chains are better left to XLA."""
 
-    def __init__(self, graph: Graph, chains: Sequence[Chain], boundary: Boundary) -> None:
+    def __init__(
+        self, graph: Graph, chains: Sequence[Chain], boundary: Boundary, terms: Terms
+    ) -> None:
+        self._terms = terms
         self._graph, self._chains, self._boundary = graph, chains, boundary
 
     def to(self, chain: Chain) -> str | None:
@@ -43,7 +40,7 @@ class Objections:
         graph, results = self._graph, chain.translation.results
         if not self._updates_state(chain):
             return "it updates no state, and XLA fuses it with its neighbours"
-        if chain.size > SMALL_ELEMENTS:
+        if chain.size > self._terms.target.launch_bound_elements:
             return "its arrays are large enough for XLA's own kernel to be bound by memory"
         arrays = [*(var for var, _ in chain.translation.operands if size(var) > 1), *results]
         if any(size(var) < chain.size or var.aval.dtype == np.bool_ for var in arrays):
@@ -66,7 +63,7 @@ class Objections:
 
     def to_sharing(self, leaves: Sequence[tuple[Chain, Leaf]], launches: int) -> str | None:
         """The objection to running these chains in that many launches."""
-        if len(leaves) < MIN_LEAVES:
+        if len(leaves) < self._terms.target.least_shared_launches:
             return "too few others could share its launch"
         threading = self._boundary.threading
         for chain, leaf in leaves:
@@ -78,13 +75,13 @@ class Objections:
         sums = sum(len(chain.translation.sums) - len(leaf.pooled) for chain, leaf in leaves)
         if launches + scalars + sums >= len(leaves):
             return "its scalars and sums would need as many launches as it saves"
-        if _ALIGNMENT * (scalars + sums + launches) > self._spare_bytes and scalars + sums:
+        if ALIGNMENT * (scalars + sums + launches) > self._spare_bytes and scalars + sums:
             return "the step is so small that the kernel's scalars would raise peak memory"
         return None
 
     @functools.cached_property
     def _spare_bytes(self) -> float:
-        return _SHARE_OF_PEAK * sum(map(nbytes, self._graph.invars))
+        return self._terms.spare_bytes(sum(map(nbytes, self._graph.invars)))
 
     @functools.cached_property
     def _first_equal(self) -> dict[Var, Var]:
@@ -111,50 +108,20 @@ class Objections:
         return self._graph.ancestors(positions) - positions
 
     def _is_stored(self, var: Var) -> bool:
-        """Whether `jit`'s program has this value in memory too."""
-        while (position := self._graph.producer_of(var)) is not None:
-            eqn = self._graph.eqns[position]
-            if not _keeps_the_elements(eqn):
-                return eqn.primitive.name in _WRITE_TO_MEMORY or _is_long_reduction(eqn)
-            if not isinstance(source := eqn.invars[0], Var):
-                return False
-            var = source
-        return var in self._boundary.stored
+        return is_surely_stored(self._graph, var, self._boundary.stored)
 
-
-def _keeps_the_elements(eqn: JaxprEqn) -> bool:
-    """Whether the result is the operand's buffer, seen in another shape."""
-    name = eqn.primitive.name
-    if name == "reshape":
-        return eqn.params["dimensions"] is None
-    views = "broadcast_in_dim", "pvary", "reduce_sum", "squeeze"
-    return name in views and size(eqn.invars[0]) == size(eqn.outvars[0])
-
-
-def _is_long_reduction(eqn: JaxprEqn) -> bool:
-    """Over leading or trailing dimensions. Others may become an ordinary loop."""
-    if eqn.primitive.name != "reduce_sum":
-        return False
-    shape, axes = eqn.invars[0].aval.shape, eqn.params["axes"]
-    reduced = [axis in axes for axis, length in enumerate(shape) if length > 1]
-    at_one_end = reduced in (sorted(reduced), sorted(reduced, reverse=True))
-    length = math.prod(shape[axis] for axis in axes)
-    least_results = _LEAST_RESULTS if length <= _SPLIT_SUM else _LEAST_RESULTS_IF_SPLIT
-    return at_one_end and length >= _LONG_SUM and size(eqn.outvars[0]) >= least_results
-
-
-def affordable(graph: Graph, chains: Sequence[Chain]) -> list[bool]:
-    """For each chain, whether its gradient can wait for the others' without raising the peak."""
-
-    def held(chain: Chain) -> int:
-        return sum(nbytes(var) for var in chain.dense_operands if var in graph.producer)
-
-    costs = [held(chain) for chain in chains]
-    if not any(costs):
-        return [True] * len(chains)
-    budget = _SHARE_OF_PEAK * (sum(map(nbytes, graph.invars)) + Timeline(graph).peak)
-    fits = [False] * len(chains)
-    for index in sorted(range(len(chains)), key=costs.__getitem__):
-        budget -= costs[index]
-        fits[index] = budget >= 0
-    return fits
+    def affordable(self, chains: Sequence[Chain]) -> list[bool]:
+        """For each chain, whether its gradient can wait for the others' without raising the peak."""
+        graph = self._graph
+        costs = [
+            sum(nbytes(v) for v in each.dense_operands if v in graph.producer) for each in chains
+        ]
+        if not any(costs):
+            return [True] * len(chains)
+        temporaries = self._terms.estimate(graph.jaxpr, outermost=False).timeline.gross_peak
+        spare = self._terms.spare_bytes(sum(map(nbytes, graph.invars)) + temporaries)
+        fits = [False] * len(chains)
+        for index in sorted(range(len(chains)), key=costs.__getitem__):
+            spare -= costs[index]
+            fits[index] = spare >= 0
+        return fits

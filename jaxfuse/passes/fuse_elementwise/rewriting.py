@@ -1,19 +1,19 @@
 """Splicing a planned kernel in. Importing this loads Pallas."""
 
 import functools
-from typing import Any
 
 import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import PartitionSpec
 
-from jaxfuse import compat
-from jaxfuse.graph import Edit
+from jaxfuse import _jax
+from jaxfuse._jax import AxisName
 from jaxfuse.kernels import primitive
 from jaxfuse.kernels.backend import Backend
 from jaxfuse.kernels.build import build
 from jaxfuse.passes.fuse_elementwise.planning import Kernel
+from jaxfuse.transforms.splicing import Edit
 
 
 def rewrite(edit: Edit, kernel: Kernel, backend: Backend) -> None:
@@ -23,9 +23,9 @@ def rewrite(edit: Edit, kernel: Kernel, backend: Backend) -> None:
     read = sorted({*replaced, *(position for each in translations for position in each.views)})
     outputs = [var for each in translations for var in (*each.results, *each.sums)]
     eqns = [graph.eqns[position] for position in read]
-    reference = compat.detached(graph.jaxpr, eqns, kernel.arguments, outputs)
+    reference = _jax.detached(graph.jaxpr, eqns, kernel.arguments, outputs)
     launch = functools.partial(primitive.call, _launch(kernel, backend), reference, backend)
-    with compat.context_of(graph.eqns[max(replaced)]):
+    with _jax.context_of(graph.eqns[max(replaced)]):
         edit.replace(replaced, launch, kernel.arguments, outputs)
 
 
@@ -38,7 +38,7 @@ def _launch(kernel: Kernel, backend: Backend) -> ClosedJaxpr:
 
     shards, in_specs = list(whole), [PartitionSpec()] * len(whole)
     out_specs: list[PartitionSpec] = []
-    summed_over: list[tuple[Any, ...]] = []
+    summed_over: list[tuple[AxisName, ...]] = []
     formula = kernel.group.formula
     for leaf, placement in zip(kernel.group.leaves, kernel.placements, strict=True):
         spec = PartitionSpec(*(axes or None for axes in placement.splits))
@@ -60,5 +60,5 @@ def _launch(kernel: Kernel, backend: Backend) -> ClosedJaxpr:
         outputs = zip(on_shards(*arguments), summed_over, strict=True)
         return [lax.psum(output, axes) if axes else output for output, axes in outputs]
 
-    with compat.kernel_context():
-        return compat.trace(on_whole, whole)
+    with _jax.kernel_context():
+        return _jax.trace(on_whole, whole)

@@ -1,4 +1,7 @@
-"""No NaN gradient from the side that an elementwise `where` did not pick.
+"""`SafeWhere`: no NaN gradient from the side that an elementwise `where` did not pick.
+
+    c = select_n picked 0 ct                c = select_n picked 0 ct
+    dx = mul c slope                  ->    dx = select_n picked 0 (mul c slope)
 
 The unpicked side gets a zero cotangent, and zero times an infinite derivative is NaN. The cure is
 to select once more after that product. In a program that is already differentiated the product is
@@ -10,12 +13,13 @@ from functools import partial
 
 from jax.extend.core import ClosedJaxpr
 
-from jaxfuse import compat
+from jaxfuse import _jax
 from jaxfuse.context import Context
-from jaxfuse.graph import Edit, Graph, Scope, descend, variables
+from jaxfuse.ir import Graph, Scope, descend, variables
 from jaxfuse.passes.safe_where.masks import is_where
 from jaxfuse.passes.safe_where.products import follow_cotangents, mask_products
 from jaxfuse.passes.safe_where.sides import guarded, side_of, with_singular_ancestor
+from jaxfuse.transforms.splicing import Edit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +39,8 @@ def _rewrite(context: Context, body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
         return body
     graph = Graph(body)
     edit = Edit(graph)
-    in_backward_body = any(map(compat.is_backward, scope.parents))
-    backward = [in_backward_body or compat.is_backward(eqn) for eqn in graph.eqns]
+    in_backward_body = any(map(_jax.is_backward, scope.parents))
+    backward = [in_backward_body or _jax.is_backward(eqn) for eqn in graph.eqns]
 
     cotangents = follow_cotangents(graph, backward)
     if cotangents.products:

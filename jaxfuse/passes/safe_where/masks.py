@@ -5,10 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jaxfuse.graph import (
-    is_inexact,
-)
-from jaxfuse.graph.casts import cast_like
+from jaxfuse._jax import Aval
+from jaxfuse._jax.casts import cast_like
+from jaxfuse.ir import is_inexact
 
 
 def is_where(eqn: JaxprEqn) -> bool:
@@ -17,7 +16,7 @@ def is_where(eqn: JaxprEqn) -> bool:
     return eqn.invars[0].aval.dtype == bool and is_inexact(eqn.outvars[0])
 
 
-def spread(value: Any, aval: Any) -> Any:
+def spread(value: Any, aval: Aval) -> Any:
     """`value` with the shape and placement of `aval`, and its own dtype."""
     return cast_like(jnp.broadcast_to(value, aval.shape), aval.update(weak_type=False))
 

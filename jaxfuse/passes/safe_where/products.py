@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxfuse import compat
-from jaxfuse.compat import Atom
-from jaxfuse.graph import (
-    Edit,
+from jaxfuse import _jax
+from jaxfuse._jax import Atom
+from jaxfuse.analysis.constants import find_constants, value_of
+from jaxfuse.ir import (
+    Family,
     Graph,
     primitives,
+    rule_for,
 )
-from jaxfuse.graph.folding import find_constants, value_of
 from jaxfuse.passes.safe_where.masks import is_where, narrowed, spread
+from jaxfuse.transforms.splicing import Edit
 
-_KEEPS_ZEROS = frozenset({"conj", "convert_element_type", "copy", "imag", "neg", "real"})
 _REARRANGES = primitives.RESHAPES | {"broadcast_in_dim", "reduce_sum"}
-_SUMS = frozenset({"add", "add_any", "sub"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,9 +56,17 @@ def follow_cotangents(graph: Graph, backward: Sequence[bool]) -> Cotangents:
             factor = value_of(eqn.invars[1 - carriers[0]], constants)
             if factor is None or factor == 0 or not np.isfinite(factor):
                 products.append(index)
-        elif name in _KEEPS_ZEROS | _REARRANGES | _SUMS and len(carriers) == len(eqn.invars):
+        elif _keeps_zeros(eqn) and len(carriers) == len(eqn.invars):
             masked[index] = carriers
     return Cotangents(masked, tuple(products))
+
+
+def _keeps_zeros(eqn: JaxprEqn) -> bool:
+    rule = rule_for(eqn)
+    elementwise = (
+        rule.family is Family.ARITHMETIC and rule.linear and eqn.primitive.name != "select_n"
+    )
+    return bool(elementwise) or eqn.primitive.name in {*_REARRANGES, "copy"}
 
 
 def mask_products(edit: Edit, planned: Cotangents) -> None:
@@ -84,10 +92,10 @@ def _rearranged(eqn: JaxprEqn, mask: Any) -> list[Any]:
     mask = spread(mask, eqn.invars[0].aval)
     if eqn.primitive.name == "reduce_sum":
         return [mask.any(eqn.params["axes"])]
-    return compat.bind(eqn, [mask])
+    return _jax.bind(eqn, [mask])
 
 
 def _masked(eqn: JaxprEqn, mask: Any, *operands: Any) -> list[Any]:
-    with compat.context_of(eqn):
-        [product] = compat.bind(eqn, operands)
+    with _jax.context_of(eqn):
+        [product] = _jax.bind(eqn, operands)
         return [jnp.where(mask, product, 0)]

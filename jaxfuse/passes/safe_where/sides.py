@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxfuse import compat
-from jaxfuse.compat import Atom
-from jaxfuse.graph import (
+from jaxfuse import _jax
+from jaxfuse._jax import Atom
+from jaxfuse.ir import (
     Graph,
     bodies,
     inline_calls,
@@ -87,9 +87,9 @@ def _has_pointwise_rule(eqn: JaxprEqn, shape: tuple[int, ...]) -> bool:
 
     def call(*args: Any) -> list[Any]:
         given = dict(zip(arrays, args))
-        return compat.bind(eqn, [given[x] if isinstance(x, Var) else x.val for x in eqn.invars])
+        return _jax.bind(eqn, [given[x] if isinstance(x, Var) else x.val for x in eqn.invars])
 
-    rule = compat.trace(lambda *args: jax.jvp(call, args, args)[1], [var.aval for var in arrays])
+    rule = _jax.trace(lambda *args: jax.jvp(call, args, args)[1], [var.aval for var in arrays])
     return all(map(_is_pointwise, inline_calls(rule).eqns))
 
 
@@ -124,11 +124,11 @@ def guarded(eqns: Sequence[JaxprEqn], inputs: Sequence[Var], *args: Any) -> list
                 used[atom] = used[atom] | mask if atom in used else mask
     for eqn in eqns:
         [out] = eqn.outvars
-        with compat.context_of(eqn):
+        with _jax.context_of(eqn):
             operands = [operand(atom, used[out]) for atom in eqn.invars]
             if eqn.primitive.name == "select_n":
                 operands = list(map(widened, operands))
             broadcasts = eqn.primitive.name == "broadcast_in_dim"
-            [value] = operands if broadcasts else compat.bind(eqn, operands)
+            [value] = operands if broadcasts else _jax.bind(eqn, operands)
             rebuilt[out] = widened(value)
     return [rebuilt[result]]

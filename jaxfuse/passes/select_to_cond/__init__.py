@@ -1,30 +1,33 @@
-"""Work that a scalar predicate throws away moves into `lax.cond`."""
+"""`SelectToCond`: work that a scalar predicate throws away moves into a `cond`.
+
+h = dot_general x w                 y = cond flag
+t = tanh h                    ->          { x w -> x }
+y = select_n flag x t                     { x w -> tanh (dot_general x w) }
+"""
 
 import dataclasses
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jaxfuse.analysis.uniformity import Uniformity
 from jaxfuse.arguments import check_choice
-from jaxfuse.context import Context
-from jaxfuse.graph import Graph, Scope, descend, nbytes
-from jaxfuse.graph.inlining import map_bodies
-from jaxfuse.graph.scheduling import FRUGAL_SCHEDULER
-from jaxfuse.graph.uniformity import Uniformity
-from jaxfuse.passes.select_to_cond.legality import Obstacle, describe
-from jaxfuse.passes.select_to_cond.memory import needs_frugal_scheduler, peak_bytes
+from jaxfuse.context import Context, Pass
+from jaxfuse.ir import Form, Graph, Scope, descend, form_of
+from jaxfuse.ir.inlining import map_bodies
+from jaxfuse.passes.offering import Offering, Option, Rewrite, Terms
+from jaxfuse.passes.select_to_cond.legality import FORCE, describe
 from jaxfuse.passes.select_to_cond.planning import Move, plan
 from jaxfuse.passes.select_to_cond.rewriting import resolve_constant_conds, rewrite
 
-_MAX_MEMORY_GROWTH = 0.15
-# Each of these costs another pass over the equations.
-_MAX_MEMORY_TRIALS = 8
+# Each level costs another walk over the equations.
 _MAX_NESTED_PREDICATES = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class SelectToCond:
+class SelectToCond(Offering):
     """Skips the work whose only use is to be discarded by a scalar predicate.
 
     That is the unpicked side of `jnp.where(flag, ...)`, a product with a false bool, and the
@@ -40,86 +43,82 @@ class SelectToCond:
     def __post_init__(self) -> None:
         check_choice("policy", self.policy, "profitable", "always")
 
-    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
-        resolved = descend(jaxpr, resolve_constant_conds)
-        rewritten = descend(resolved, _Rewriter(resolved, context, self.policy == "always").visit)
-        if rewritten is resolved:
-            return jaxpr
-        may_schedule = context.platform == "cpu" and not context.nested and bool(rewritten.eqns)
-        if may_schedule and needs_frugal_scheduler(Graph(rewritten)):
-            context.compiler_options.update(FRUGAL_SCHEDULER)
+    @property
+    def is_forced(self) -> bool:
+        return self.policy == "always"
+
+    def variants(self) -> Sequence[Pass]:
+        return [SelectToCond("always")]
+
+    def options(self, jaxpr: ClosedJaxpr, context: Context, terms: Terms) -> Iterator[Option]:
+        mover = _Mover(terms, self.is_forced)
+        trial = dataclasses.replace(context, findings=[])
+        moved = mover.rewrite(jaxpr, trial)
+
+        def move_all(_: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+            context.findings += trial.findings
+            return moved
+
+        # A branch gets all its operands at once, so a breadth-first scheduler starts on all of them.
+        def move_all_and_take_turns(jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+            context.compiler_options.update(terms.target.compiler.frugal_options)
             context.applied("XLA schedules for memory, so that the work in a cond takes turns")
-        return rewritten
+            return move_all(jaxpr, context)
+
+        def one_by_one() -> list[tuple[Rewrite, JaxprEqn]]:
+            return [(_Mover(terms, False, gate).rewrite, gate) for gate in mover.gates]
+
+        yield Option(move_all, "a cond", FORCE, "skipping", one_by_one)
+        if moved is not jaxpr and terms.target.compiler.frugal_options and not context.nested:
+            yield Option(move_all_and_take_turns, "a cond", FORCE, "skipping")
 
 
 @dataclasses.dataclass
-class _Rewriter:
-    program: ClosedJaxpr
-    context: Context
+class _Mover:
+    """Moves the work of every predicate, or of `only` the one with this gate."""
+
+    terms: Terms
     forced: bool
+    only: JaxprEqn | None = None
+    gates: list[JaxprEqn] = dataclasses.field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        self._uniformity = Uniformity(self.program)
+    def rewrite(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+        resolved = descend(jaxpr, resolve_constant_conds)
+        rewritten = descend(resolved, functools.partial(self._visit, Uniformity(resolved), context))
+        return jaxpr if rewritten is resolved else rewritten
 
-    def visit(self, jaxpr: ClosedJaxpr, scope: Scope, depth: int = 1) -> ClosedJaxpr:
+    def _visit(
+        self, uniformity: Uniformity, context: Context, jaxpr: ClosedJaxpr, _: Scope, depth: int = 1
+    ) -> ClosedJaxpr:
         graph = Graph(jaxpr)
-        planned = plan(graph, self._uniformity, self.context, self.forced)
-        for reason, index in planned.declined:
-            self._decline(reason, graph.eqns[index])
-        if not planned.moves:
+        planned = plan(graph, uniformity, self.terms, context.nested, self.forced)
+        for obstacle, index in planned.declined:
+            reason, hint = describe(obstacle, graph.eqns[index])
+            context.declined(reason, graph.eqns[index], hint)
+        moves = [move for move in planned.moves if depth > 1 or self._takes(graph.eqns[move.gate])]
+        if not moves:
             return jaxpr
-        moves, rewritten = self._within_memory(graph, scope, planned.moves)
         for move in moves:
-            self.context.applied(_describe(move), graph.eqns[move.gate])
-
+            context.applied(_describe(move), graph.eqns[move.gate])
+            self.gates += [graph.eqns[move.gate]] * (depth == 1)
+        rewritten = rewrite(graph, moves, context.nested, self.terms.target)
+        if depth >= _MAX_NESTED_PREDICATES:
+            return rewritten
         old_conds = {id(eqn.params.get("branches")) for eqn in jaxpr.eqns}
 
         def visit_new_branch(body: ClosedJaxpr, eqn: JaxprEqn) -> ClosedJaxpr:
-            new = eqn.primitive.name == "cond" and id(eqn.params["branches"]) not in old_conds
-            return self.visit(body, scope.enter(eqn), depth + 1) if new else body
+            new = form_of(eqn) is Form.COND and id(eqn.params["branches"]) not in old_conds
+            return self._visit(uniformity, context, body, _, depth + 1) if new else body
 
-        if not moves or depth >= _MAX_NESTED_PREDICATES:
-            return rewritten
-        self._uniformity.read(rewritten)
+        uniformity.read(rewritten)
         return map_bodies(rewritten, visit_new_branch)
 
-    def _within_memory(
-        self, graph: Graph, scope: Scope, moves: tuple[Move, ...]
-    ) -> tuple[list[Move], ClosedJaxpr]:
-        rewritten = rewrite(graph, moves, self.context.nested)
-        if self.forced:
-            return list(moves), rewritten
-        limit = self._peak(graph, scope) + self._spare_bytes
-        if self._peak(Graph(rewritten), scope) <= limit:
-            return list(moves), rewritten
-        kept: list[Move] = []
-        rewritten = graph.jaxpr
-        for number, move in enumerate(moves):
-            if len(moves) > 1 and number < _MAX_MEMORY_TRIALS:
-                trial = rewrite(graph, [*kept, move], self.context.nested)
-                if self._peak(Graph(trial), scope) <= limit:
-                    kept.append(move)
-                    rewritten = trial
-                    continue
-            self._decline(Obstacle.MEMORY, graph.eqns[move.gate])
-        return kept, rewritten
-
-    @functools.cached_property
-    def _spare_bytes(self) -> float:
-        graph = Graph(self.program)
-        return _MAX_MEMORY_GROWTH * (sum(map(nbytes, graph.invars)) + self._peak(graph, Scope()))
-
-    def _peak(self, graph: Graph, scope: Scope) -> int:
-        if scope.parents:  # A body writes its results into buffers that exist either way.
-            return peak_bytes(graph, range(len(graph.outvars)))
-        return peak_bytes(graph, set(self.context.aliases.values()))
-
-    def _decline(self, obstacle: Obstacle, eqn: JaxprEqn) -> None:
-        reason, hint = describe(obstacle, eqn)
-        self.context.declined(reason, eqn, hint)
+    def _takes(self, gate: JaxprEqn) -> bool:
+        # An equation keeps its results when an earlier rewrite changes its operands.
+        return self.only is None or gate.outvars[0] is self.only.outvars[0]
 
 
 def _describe(move: Move) -> str:
     conds = "one cond" if len(move.regions) == 1 else f"{len(move.regions)} conds"
-    saving = f", which can skip about {move.work:.2g} flops" if move.work else ""
+    saving = f", which can skip about {move.flops:.2g} flops" if move.flops else ""
     return f"moved the work that a predicate discards into {conds}{saving}"

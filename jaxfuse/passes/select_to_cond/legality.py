@@ -5,14 +5,21 @@ import enum
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxfuse import compat
-from jaxfuse.graph import primitives, purity, variables
-from jaxfuse.graph.derivatives import has_linear_vjp
-from jaxfuse.graph.dimensions import can_cut
-from jaxfuse.graph.divergence import is_shared
-from jaxfuse.graph.folding import Constants
-from jaxfuse.graph.primitives import Kind
-from jaxfuse.graph.uniformity import Axes, awaited_axes
+from jaxfuse import _jax
+from jaxfuse._jax import Axes
+from jaxfuse.analysis import purity
+from jaxfuse.analysis.constants import Constants
+from jaxfuse.analysis.derivatives import has_linear_vjp
+from jaxfuse.analysis.dimensions import can_cut
+from jaxfuse.analysis.uniformity import awaited_axes
+from jaxfuse.ir import (
+    Kind,
+    primitives,
+    variables,
+)
+from jaxfuse.transforms.divergence import is_shared
+
+FORCE = "SelectToCond(policy='always') moves it anyway"
 
 
 class Obstacle(enum.Enum):
@@ -61,23 +68,19 @@ class Obstacle(enum.Enum):
     )
     ELEMENTWISE = (
         "the discarded work is only elementwise, and XLA fuses it with the select",
-        "SelectToCond(policy='always') moves it anyway",
+        FORCE,
     )
     CHEAP = (
         "the discarded work is too cheap to pay for a cond",
-        "SelectToCond(policy='always') moves it anyway",
+        FORCE,
     )
     RECOMPUTATION = (
         "the conds would repeat too much of the work when it is kept",
-        "SelectToCond(policy='always') moves it anyway",
+        FORCE,
     )
     LIKELY = (
         "the predicate is drawn at random, and keeps the work too often to pay for recomputing it",
         "conditional_block(..., residuals='save') skips it without recomputing",
-    )
-    MEMORY = (
-        "a cond would raise peak memory by more than 15%",
-        "SelectToCond(policy='always') moves it anyway",
     )
     ENTANGLED = (
         "the cond and that of another predicate would each need the other's results",
@@ -96,18 +99,18 @@ class Legality:
     """
 
     def __init__(self, pred: Var, differing: Axes, constants: Constants, nested: bool) -> None:
-        self._typed, self._differing = compat.varying_axes(pred.aval), differing
+        self._typed, self._differing = _jax.varying_axes(pred.aval), differing
         self._constants, self._nested = constants, nested
 
     def obstacle(self, eqn: JaxprEqn) -> Obstacle | None:
         atoms, nested = (*eqn.invars, *eqn.outvars), self._nested
         if impure := purity.impurity(eqn, rules=nested):
             return Obstacle.EFFECT if purity.kind(impure) is Kind.EFFECT else Obstacle.UNKNOWN
-        if not all(isinstance(atom.aval, compat.ShapedArray) for atom in atoms):
+        if not all(isinstance(atom.aval, _jax.ShapedArray) for atom in atoms):
             return Obstacle.EFFECT
         if not can_cut(eqn):
             return Obstacle.SHARDING
-        if jax.config.jax_debug_key_reuse and any(map(purity.is_key, atoms)):
+        if purity.has_checked_key(eqn):
             return Obstacle.KEY_REUSE
         if nested and purity.depends_on_batching(eqn, rules=True):
             return Obstacle.BATCHING

@@ -2,9 +2,13 @@
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxfuse.compat import Atom
-from jaxfuse.graph import Graph, primitives, variables
-from jaxfuse.graph.folding import Constants, value_of
+from jaxfuse._jax import Atom
+from jaxfuse.analysis.constants import Constants, value_of
+from jaxfuse.ir import (
+    Graph,
+    primitives,
+    variables,
+)
 
 _PICKS_ELEMENTS = (
     primitives.IDENTITIES | primitives.RESHAPES | {"broadcast_in_dim", "slice", "unstack"}

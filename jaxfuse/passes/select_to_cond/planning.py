@@ -9,23 +9,21 @@ from jax.extend.core import Var
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from jaxfuse.context import Context
-from jaxfuse.graph import Graph, purity, size
-from jaxfuse.graph.folding import find_constants
-from jaxfuse.graph.uniformity import Uniformity
+from jaxfuse.analysis import purity
+from jaxfuse.analysis.constants import find_constants
+from jaxfuse.analysis.uniformity import Uniformity
+from jaxfuse.cost.work import flops, seconds_of_branch, unfused_seconds
+from jaxfuse.ir import Graph, nbytes, size
+from jaxfuse.passes.offering import Terms
 from jaxfuse.passes.select_to_cond.legality import Legality, Obstacle
 from jaxfuse.passes.select_to_cond.odds import probability
 from jaxfuse.passes.select_to_cond.predicates import Predicate, find_predicates
-from jaxfuse.passes.select_to_cond.profit import unfused_work, why_unprofitable
 from jaxfuse.passes.select_to_cond.regions import Outcomes, Region
 
 # How many equations the searches for paths between regions may visit: all together, and at least
 # for each member. This keeps planning linear when every layer has a predicate of its own.
 _SEARCH_BUDGET = 500_000
 _SEARCH_BUDGET_PER_MEMBER = 16
-
-# Recomputing a whole forward pass in the backward pass makes 4/3.
-_MAX_RECOMPUTATION = 1.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +32,8 @@ class Move:
 
     gate: int
     regions: tuple[Region, ...]
-    work: int
+    seconds: float
+    flops: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,24 +44,30 @@ class Plan:
     declined: tuple[tuple[Obstacle, int], ...] = ()
 
 
-def plan(graph: Graph, uniformity: Uniformity, context: Context, forced: bool) -> Plan:
+def plan(graph: Graph, uniformity: Uniformity, terms: Terms, nested: bool, forced: bool) -> Plan:
     if not (predicates := find_predicates(graph)):
         return Plan()
-    planner = _Planner(graph, uniformity, context, forced, _SEARCH_BUDGET // len(predicates))
-    found = [move for predicate in predicates if (move := planner.consider(predicate))]
-    moves = sorted(found, key=lambda move: -move.work)
+    finder = _Finder(graph, uniformity, terms, nested, forced, _SEARCH_BUDGET // len(predicates))
+    found = [move for predicate in predicates if (move := finder.consider(predicate))]
+    moves = sorted(found, key=lambda move: -move.seconds)
     while entangled := _entangled(graph, moves):
-        planner.declined += [(Obstacle.ENTANGLED, moves[i].gate) for i in sorted(entangled)]
+        finder.declined += [(Obstacle.ENTANGLED, moves[i].gate) for i in sorted(entangled)]
         moves = [move for i, move in enumerate(moves) if i not in entangled]
-    return Plan(tuple(moves), tuple(planner.declined))
+    return Plan(tuple(moves), tuple(finder.declined))
 
 
-class _Planner:
+class _Finder:
     def __init__(
-        self, graph: Graph, uniformity: Uniformity, context: Context, forced: bool, budget: int
+        self,
+        graph: Graph,
+        uniformity: Uniformity,
+        terms: Terms,
+        nested: bool,
+        forced: bool,
+        budget: int,
     ) -> None:
-        self._graph, self._uniformity, self._context = graph, uniformity, context
-        self._forced, self._budget = forced, budget
+        self._graph, self._uniformity, self._terms = graph, uniformity, terms
+        self._nested, self._forced, self._budget = nested, forced, budget
         self._constants = find_constants(graph.jaxpr, {})
         self._claimed: set[int] = set()
         self._too_cheap: set[int] = set()
@@ -76,13 +81,13 @@ class _Planner:
 
         pred = predicate.copies[0]
         differing = self._uniformity.of(pred, graph.jaxpr)
-        legality = Legality(pred, differing, self._constants, self._context.nested)
+        legality = Legality(pred, differing, self._constants, self._nested)
         in_the_way = functools.cache(lambda index: legality.obstacle(graph.eqns[index]))
 
         def movable(index: int) -> bool:
             return index not in self._claimed and in_the_way(index) is None
 
-        outcomes = Outcomes(graph, predicate, self._constants, movable)
+        outcomes = Outcomes(graph, predicate, self._constants, movable, self._terms.target)
         for index in sorted(outcomes.stuck):
             if graph.eqns[index].primitive.name == "pvary":
                 # The cast costs nothing. What it holds back may.
@@ -112,7 +117,9 @@ class _Planner:
             regions, reason = self._paying_regions(outcomes)
             if regions:
                 self._claimed |= outcomes.members
-                return Move(gate, tuple(regions), self._work(outcomes.skippable()))
+                skipped = outcomes.skippable()
+                count = sum(flops(graph.eqns[index]) for index in skipped if self._work([index]))
+                return Move(gate, tuple(regions), self._work(skipped), count)
         if reason and self._is_large(skippable):
             self.declined.append((reason, gate))
         return None
@@ -144,7 +151,7 @@ class _Planner:
             sum(self._work(side.steps) for side in sides)
             for sides in zip(*(region.sides for region in regions))
         )
-        if max(if_false, if_true) > _MAX_RECOMPUTATION * before:
+        if not self._terms.may_repeat(max(if_false, if_true), before):
             return Obstacle.RECOMPUTATION
         chance = probability(self._graph, regions[0].pred, self._constants)
         if chance is not None and if_false + chance * (if_true - if_false) > before:
@@ -154,10 +161,13 @@ class _Planner:
     def _why_not(self, skipped: Iterable[int], outputs: Iterable[Var]) -> Obstacle | None:
         if self._forced:
             return None
-        return why_unprofitable(self._work(skipped), outputs, self._context.platform)
+        if not (saved := self._work(skipped)):
+            return Obstacle.ELEMENTWISE
+        cost = seconds_of_branch(sum(map(nbytes, outputs)), self._terms.target)
+        return Obstacle.CHEAP if saved < cost else None
 
-    def _work(self, indices: Iterable[int]) -> int:
-        return sum(unfused_work(self._graph.eqns[index]) for index in indices)
+    def _work(self, indices: Iterable[int]) -> float:
+        return sum(unfused_seconds(self._graph.eqns[i], self._terms.target) for i in indices)
 
     def _is_large(self, indices: Iterable[int]) -> bool:
         """Whether there is more here than scalar arithmetic, which isn't worth a report."""

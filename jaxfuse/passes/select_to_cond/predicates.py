@@ -6,9 +6,15 @@ from collections.abc import Hashable
 import numpy as np
 from jax.extend.core import Var
 
-from jaxfuse import compat
-from jaxfuse.compat import Atom
-from jaxfuse.graph import Graph, is_array, primitives, size, variables
+from jaxfuse import _jax
+from jaxfuse._jax import Atom
+from jaxfuse.ir import (
+    Graph,
+    is_array,
+    primitives,
+    size,
+    variables,
+)
 
 # What may lie between a bool and its use, as in `(1 - flag) / rate`, and how much of it.
 _SPREADING = (
@@ -84,7 +90,7 @@ def _first_copies(graph: Graph) -> dict[Var, Var]:
         return atom.aval, np.asarray(atom.val).tobytes()
 
     for eqn in graph.eqns:
-        if eqn.primitive.name not in _REPEATABLE or compat.has_side_effects(eqn):
+        if eqn.primitive.name not in _REPEATABLE or _jax.has_side_effects(eqn):
             continue
         if len(eqn.outvars) == 1 and size(out := eqn.outvars[0]) == 1:
             recipe = eqn.primitive, tuple(eqn.params.items()), tuple(map(identify, eqn.invars))

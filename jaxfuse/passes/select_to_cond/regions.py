@@ -15,18 +15,17 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Var
 
-from jaxfuse.compat import Atom
-from jaxfuse.graph import Graph, primitives, size, variables
-from jaxfuse.graph.folding import (
-    Constants,
-    Filled,
-    Fold,
-    Forwarded,
-    assume,
-    value_of,
+from jaxfuse._jax import Atom
+from jaxfuse.analysis.constants import Constants, Filled, Fold, Forwarded, assume, value_of
+from jaxfuse.cost import Target
+from jaxfuse.cost.work import unfused_seconds
+from jaxfuse.ir import (
+    Graph,
+    primitives,
+    size,
+    variables,
 )
 from jaxfuse.passes.select_to_cond.predicates import Predicate
-from jaxfuse.passes.select_to_cond.profit import unfused_work
 
 _FREE = primitives.IDENTITIES | primitives.RESHAPES | {"broadcast_in_dim", "iota"}
 
@@ -66,8 +65,9 @@ class Outcomes:
         predicate: Predicate,
         constants: Constants,
         movable: Callable[[int], bool],
+        target: Target,
     ) -> None:
-        self._graph, self._predicate = graph, predicate
+        self._graph, self._predicate, self._target = graph, predicate, target
         self._constants, self._movable = constants, movable
 
         def outcomes(inert: Collection[Var] | None) -> list[Any]:
@@ -187,7 +187,7 @@ class Outcomes:
     def _skips(self, value: int, index: int) -> bool:
         eqn, fold = self._graph.eqns[index], self._folds[value].get(index)
         if fold is not None:
-            return isinstance(fold, Filled) and unfused_work(eqn) > 0
+            return isinstance(fold, Filled) and unfused_seconds(eqn, self._target) > 0
         free = eqn.primitive.name in _FREE or all(var in self._constants for var in eqn.outvars)
         return index in self._unread[value] and not free
 
@@ -232,7 +232,7 @@ class Outcomes:
             eqn = graph.eqns[index]
             if (
                 any(reader in kept for reader in graph.successors[index])
-                or unfused_work(eqn)
+                or unfused_seconds(eqn, self._target)
                 or self._tidies_results(index)
                 or any(self._discards(value, index) for value in (0, 1))
                 or any(self._hands_on_buffer(folds.get(index)) for folds in self._folds)

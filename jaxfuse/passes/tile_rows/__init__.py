@@ -1,35 +1,35 @@
-"""`TileRows`: large intermediates exist one tile of rows at a time."""
+"""`TileRows`: large intermediates exist one tile of rows at a time.
+
+h:f32[4096,V] = dot_general x w             dw = scan over 8 tiles, from zeros:
+g:f32[4096,V] = softmax h             ->        h:f32[512,V] = dot_general x[tile] w
+dw = dot_general x.T g                          dw += dot_general x[tile].T (softmax h)
+"""
 
 import dataclasses
+import functools
+import math
+from collections.abc import Collection, Iterator, Sequence
 
 import jax
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Var
 
-from jaxfuse import compat
-from jaxfuse.arguments import check_count, format_bytes
-from jaxfuse.context import Context, on_one_device
-from jaxfuse.graph import (
-    Edit,
-    Graph,
-    Scope,
-    Timeline,
-    as_function,
-    descend,
-    inline_calls,
-    is_array,
-    nbytes,
-    purity,
-    with_derivative_of,
-)
-from jaxfuse.graph.bodies import rewrite_bodies
-from jaxfuse.graph.dimensions import can_cut
-from jaxfuse.graph.tiles import derivatives_differ, inputs_of
+from jaxfuse import _jax
+from jaxfuse.analysis import purity
+from jaxfuse.analysis.dimensions import can_cut
+from jaxfuse.arguments import check_count
+from jaxfuse.context import Context, Pass, on_one_device
+from jaxfuse.cost import Estimate
+from jaxfuse.ir import LOOPS, Form, Graph, Scope, descend, is_array, nbytes
+from jaxfuse.ir.scopes import rewrite_bodies
+from jaxfuse.passes.offering import Offering, Option, Terms
 from jaxfuse.passes.tile_rows.indexing import with_batching_axes
 from jaxfuse.passes.tile_rows.loop import tile_loop
 from jaxfuse.passes.tile_rows.mixing import mixers
-from jaxfuse.passes.tile_rows.planning import LEAST_PEAK, Plan, plan
+from jaxfuse.passes.tile_rows.planning import MOST_TILES, Plan, plan
 from jaxfuse.passes.tile_rows.products import with_small_left_factors
-from jaxfuse.passes.tile_rows.sharding import Shardings, shard_by_shard
+from jaxfuse.passes.tile_rows.sharding import StatedShardings, shard_by_shard
+from jaxfuse.transforms.splicing import Edit, as_function, with_derivative_of
+from jaxfuse.transforms.tiles import derivatives_differ, inputs_of
 
 # A program with several separate stretches has at most this many tiled.
 _MOST_STRETCHES = 4
@@ -37,14 +37,15 @@ _FORCE = "TileRows(tiles=N) tiles anyway"
 
 
 @dataclasses.dataclass(frozen=True)
-class TileRows:
+class TileRows(Offering):
     """Runs a stretch whose large intermediates are independent row by row, a tile at a time.
 
     Forward and backward work of a tile run together in one `scan`, so nothing is recomputed.
     Sums over the rows, weight gradients among them, accumulate in at least float32.
 
     Args:
-        tiles: How many tiles, on each device. `None` tiles on a CPU where that pays.
+        tiles: How many tiles, on each device. `None` tiles where that is estimated to cost no
+            time, which is on a CPU.
     """
 
     tiles: int | None = None
@@ -53,104 +54,127 @@ class TileRows:
         if self.tiles is not None:
             check_count("tiles", self.tiles)
 
-    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+    @property
+    def is_forced(self) -> bool:
+        return self.tiles is not None
+
+    def variants(self) -> Sequence[Pass]:
+        counts = (2**power for power in range(1, MOST_TILES.bit_length()))
+        return [TileRows(count) for count in counts if count > (self.tiles or 0)]
+
+    def options(self, jaxpr: ClosedJaxpr, context: Context, terms: Terms) -> Iterator[Option]:
         if self.tiles == 1:
             context.declined("one tile is the whole")
-        elif self.tiles is None and context.platform != "cpu":
+        elif self.tiles is None and not _pays_for_memory(jaxpr, terms):
             hint = "pass memory_limit= to fuse, or tiles= to TileRows"
-            context.declined("off a CPU, tiling saves memory but may cost time", hint=hint)
+            context.declined("tiling would save memory, but may cost time here", hint=hint)
         else:
-            flat = descend(inline_calls(jaxpr), with_batching_axes)
-            if context.platform == "cpu":
-                flat = descend(flat, with_small_left_factors)
-            tiled = _tile(flat, Scope(), self.tiles, context)
-            return jaxpr if tiled is flat else tiled
+            yield Option(functools.partial(self._rewrite, terms), "tiling", _FORCE, "memory")
+
+    def _rewrite(self, terms: Terms, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+        ready = descend(jaxpr, with_batching_axes)
+        if terms.target.compiler.transposes_left_factor:
+            ready = descend(ready, with_small_left_factors)
+        tiled = _Tiler(self.tiles, terms, context).tile(ready, Scope())
+        return jaxpr if tiled is ready else tiled
+
+
+def _pays_for_memory(jaxpr: ClosedJaxpr, terms: Terms) -> bool:
+    """Whether the temporaries take time. Otherwise tiles, which add work, can only lose some."""
+    target = terms.target
+    if target.resident_bytes == math.inf:
+        return False
+    return target.seconds_to_hold(terms.estimate(jaxpr).timeline.gross_peak) > 0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tiler:
+    tiles: int | None
+    terms: Terms
+    context: Context
+    is_whole_step: bool = True
+
+    def tile(self, jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
+        """Tiles what lowers this jaxpr's peak. Failing that, looks inside its loops and calls."""
+        context, untiled = self.context, Graph(jaxpr).producer.keys()
+        best = self._plan(jaxpr, scope, untiled)
+        if isinstance(best, str) or not best.pays:
+            inside = dataclasses.replace(context, findings=[])
+            inner = rewrite_bodies(jaxpr, scope, dataclasses.replace(self, context=inside).tile)
+            if inner is not jaxpr:
+                context.findings += inside.findings
+                return inner
+            if isinstance(best, str):
+                context.declined(best)
+                return jaxpr
+            enclosed = scope.within(*LOOPS, Form.COND, Form.CHECKPOINT)
+            if not best.is_possible or self.tiles is None or enclosed:
+                if not _report_mixers(best, context):
+                    reason = "no stretch of independent rows would lower the peak enough"
+                    context.declined(reason, hint=None if self.tiles else _FORCE)
+                return jaxpr
+        for _ in range(_MOST_STRETCHES):
+            jaxpr = self._rewrite(best)
+            at_peak = self._estimate(jaxpr, scope).timeline.peak_kernel
+            if not at_peak or not any(v in untiled for v in jaxpr.eqns[at_peak.root.owner].outvars):
+                break  # The peak is in what was just tiled.
+            best = self._plan(jaxpr, scope, untiled)
+            if isinstance(best, str) or not best.pays:
+                break
         return jaxpr
 
+    def _estimate(self, jaxpr: ClosedJaxpr, scope: Scope) -> Estimate:
+        return self.terms.estimate(jaxpr, outermost=self.is_whole_step and not scope.parents)
 
-def _tile(jaxpr: ClosedJaxpr, scope: Scope, tiles: int | None, context: Context) -> ClosedJaxpr:
-    """Tiles what lowers this jaxpr's peak. Failing that, looks inside its loops and calls."""
-    timeline = Timeline(Graph(jaxpr))
-    if tiles is None and timeline.peak < LEAST_PEAK:
-        if not scope.parents:
-            reason = f"the temporaries are under {format_bytes(LEAST_PEAK)} (estimated)"
-            context.declined(reason, hint=_FORCE)
-        return jaxpr
-
-    untiled = timeline.graph.producer.keys()
-
-    def plan_for(timeline: Timeline) -> Plan | str:
+    def _plan(self, jaxpr: ClosedJaxpr, scope: Scope, untiled: Collection[Var]) -> Plan | str:
+        context, graph, shardings = self.context, Graph(jaxpr), None
         if context.nested and _has_idle_axis(jaxpr):
             return (
                 "a vmap around the step may take an idle mesh axis, and JAX can't batch a loop so"
             )
-        if on_one_device(context, scope):
-            return plan(timeline, tiles, None, untiled, context.nested)
-        if scope.parents or context.devices is None:
-            return "the shardings of the rows can't be seen here"
-        return plan(timeline, tiles, Shardings(timeline.graph, context), untiled, context.nested)
+        if not on_one_device(context, scope):
+            if scope.parents or context.devices is None:
+                return "the shardings of the rows can't be seen here"
+            shardings = StatedShardings(graph, context)
+        whole = self._estimate(jaxpr, scope)
+        if self.tiles is None and not self.terms.target.seconds_to_hold(whole.timeline.gross_peak):
+            return "what is left is too small to gain time from tiles"
+        return plan(graph, whole, self.tiles, self.terms, shardings, untiled, context.nested)
 
-    best = plan_for(timeline)
-    if isinstance(best, str) or not best.pays:
-        inside = dataclasses.replace(context, findings=[])
-        inner = rewrite_bodies(jaxpr, scope, lambda body, at: _tile(body, at, tiles, inside))
-        if inner is not jaxpr:
-            context.findings += inside.findings
-            return inner
-        if isinstance(best, str):
-            context.declined(best)
-            return jaxpr
-        if not best.is_possible or tiles is None or scope.within("scan", "while", "cond", "remat2"):
-            if not _report_mixers(best, context):
-                context.declined(
-                    "no stretch of independent rows would lower the peak enough",
-                    hint=None if tiles else _FORCE,
-                )
-            return jaxpr
-    for _ in range(_MOST_STRETCHES):
-        jaxpr = _rewrite(best, context)
-        timeline = Timeline(Graph(jaxpr))
-        at_peak = jaxpr.eqns[timeline.peak_index]
-        if not any(var in untiled for var in at_peak.outvars):
-            break  # The peak is in what was just tiled.
-        best = plan_for(timeline)
-        if isinstance(best, str) or not best.pays:
-            break
-    return jaxpr
+    def _rewrite(self, chosen: Plan) -> ClosedJaxpr:
+        stretch, context = chosen.candidate.stretch, self.context
+        if chosen.split:
+            local = dataclasses.replace(context, in_shardings=())
+            in_shard = _Tiler(chosen.tiles, self.terms.forced, local, is_whole_step=False)
+            fun = shard_by_shard(stretch, chosen.split, lambda shard: in_shard.tile(shard, Scope()))
+            context.applied(f"each of {chosen.split.shards} shards tiles its own rows")
+        else:
+            fun = tile_loop(stretch, chosen.tiles)
+            largest = max((v for v, part in stretch.parts.items() if type(part) is int), key=nbytes)
+            context.applied(
+                f"{len(stretch.flows)} equations take their {stretch.rows} rows in "
+                f"{min(chosen.tiles, stretch.rows)} tiles; the largest value was "
+                f"{largest.aval.str_short(short_dtypes=True)}",
+                stretch.graph.eqns[stretch.graph.producer[largest]],
+            )
+        _report_mixers(chosen, context)
+        edit = Edit(stretch.graph)
+        group, inputs = stretch.flows.keys(), inputs_of(stretch)
+        if derivatives_differ(stretch):
+            fun = with_derivative_of(
+                as_function(stretch.graph, group, inputs, stretch.outputs), fun
+            )
+        edit.replace(group, fun, inputs, stretch.outputs)
+        return edit.finish()
 
 
 def _has_idle_axis(jaxpr: ClosedJaxpr) -> bool:
     """Whether a checked `shard_map` splits no input over one of its axes, as `spmd_axis_name` needs."""
     arrays = filter(is_array, jaxpr.jaxpr.invars)
-    used = {axis for var in arrays for axis in compat.varying_axes(var.aval)}
+    used = {axis for var in arrays for axis in _jax.varying_axes(var.aval)}
     mesh = jax.sharding.get_abstract_mesh()
     idle = [axis for axis in mesh.manual_axes if axis not in used and mesh.shape[axis] > 1]
-    return compat.checks_varying_axes() and bool(idle)
-
-
-def _rewrite(chosen: Plan, context: Context) -> ClosedJaxpr:
-    stretch = chosen.candidate.stretch
-    if chosen.split:
-        local = dataclasses.replace(context, in_shardings=())
-        tile_shard = lambda shard: _tile(shard, Scope(), chosen.tiles, local)
-        fun = shard_by_shard(stretch, chosen.split, tile_shard)
-        context.applied(f"each of {chosen.split.shards} shards tiles its own rows")
-    else:
-        fun = tile_loop(stretch, chosen.tiles)
-        largest = max((v for v, part in stretch.parts.items() if type(part) is int), key=nbytes)
-        context.applied(
-            f"{len(stretch.flows)} equations take their {stretch.rows} rows in "
-            f"{min(chosen.tiles, stretch.rows)} tiles; the largest value was "
-            f"{largest.aval.str_short(short_dtypes=True)}",
-            stretch.graph.eqns[stretch.graph.producer[largest]],
-        )
-    _report_mixers(chosen, context)
-    edit = Edit(stretch.graph)
-    group, inputs = stretch.flows.keys(), inputs_of(stretch)
-    if derivatives_differ(stretch):
-        fun = with_derivative_of(as_function(stretch.graph, group, inputs, stretch.outputs), fun)
-    edit.replace(group, fun, inputs, stretch.outputs)
-    return edit.finish()
+    return _jax.checks_varying_axes() and bool(idle)
 
 
 def _report_mixers(chosen: Plan, context: Context) -> bool:

@@ -6,10 +6,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from jaxfuse import compat
-from jaxfuse.compat import Atom
-from jaxfuse.graph import Edit, Graph, Scope
-from jaxfuse.graph.folding import value_of
+from jaxfuse import _jax
+from jaxfuse._jax import Atom
+from jaxfuse.analysis.constants import value_of
+from jaxfuse.ir import Graph, Scope
+from jaxfuse.transforms.splicing import Edit
 
 # For each primitive, its dimension numbers' names for: the operand axis of each index column, the
 # operand axes without a window, and the batching axes of the indices.
@@ -95,10 +96,10 @@ def _rewrite(edit: Edit, index: int, columns: list[Atom], counters: dict[int, in
     kept = [atom for column, atom in enumerate(columns) if column not in counters]
 
     def indexed(operand: Any, *rest: Any) -> list[Any]:
-        with compat.context_of(eqn):
+        with _jax.context_of(eqn):
             indices = lax.concatenate(rest[: len(kept)], kept[0].aval.ndim - 1)
             hints = {"indices_are_sorted": False, "unique_indices": False}
             operands = [operand, indices, *rest[len(kept) :]]
-            return compat.bind(eqn, operands, dimension_numbers=numbers, **hints)
+            return _jax.bind(eqn, operands, dimension_numbers=numbers, **hints)
 
     edit.replace([index], indexed, [eqn.invars[0], *kept, *eqn.invars[2:]], eqn.outvars)

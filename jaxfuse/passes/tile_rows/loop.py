@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfuse.graph.casts import cast_like
-from jaxfuse.graph.splicing import FlatFunction
-from jaxfuse.graph.stretches import Stretch
-from jaxfuse.graph.tiles import Tile, empty_total, inputs_of
+from jaxfuse._jax.casts import cast_like
+from jaxfuse.analysis.stretches import Stretch
+from jaxfuse.transforms.splicing import FlatFunction
+from jaxfuse.transforms.tiles import Tile, empty_total, inputs_of
 
 
 def tile_loop(stretch: Stretch, tiles: int) -> FlatFunction:

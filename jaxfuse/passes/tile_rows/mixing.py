@@ -2,10 +2,15 @@
 
 from jax.extend.core import JaxprEqn
 
-from jaxfuse.graph import Graph, bodies, primitives, user_line
-from jaxfuse.graph.dimensions import Partial
-from jaxfuse.graph.rows import Spread
-from jaxfuse.graph.stretches import stays_in_tile
+from jaxfuse.analysis.rows import Spread
+from jaxfuse.analysis.stretches import stays_in_tile
+from jaxfuse.ir import (
+    Graph,
+    bodies,
+    primitives,
+    user_line,
+)
+from jaxfuse.ir.flows import Partial
 
 
 def mixers(graph: Graph, spread: Spread) -> list[JaxprEqn]:

@@ -5,9 +5,13 @@ from typing import Any
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxfuse import compat
-from jaxfuse.graph import Edit, Graph, Scope, size
-from jaxfuse.graph.splicing import FlatFunction
+from jaxfuse import _jax
+from jaxfuse.ir import (
+    Graph,
+    Scope,
+    size,
+)
+from jaxfuse.transforms.splicing import Edit, FlatFunction
 
 _LOPSIDED = 8
 
@@ -42,8 +46,8 @@ def _turned_round(eqn: JaxprEqn) -> FlatFunction:
     contracted, batch = eqn.params["dimension_numbers"]
 
     def product(left: Any, right: Any) -> list[Any]:
-        with compat.context_of(eqn):
-            [turned] = compat.bind(eqn, [right, left], dimension_numbers=(contracted[::-1], batch))
+        with _jax.context_of(eqn):
+            [turned] = _jax.bind(eqn, [right, left], dimension_numbers=(contracted[::-1], batch))
             leading = right.ndim - len(contracted[1])
             return [lax.transpose(turned, [*range(leading, turned.ndim), *range(leading)])]
 

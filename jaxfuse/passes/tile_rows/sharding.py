@@ -2,22 +2,30 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxfuse import compat
+from jaxfuse import _jax
+from jaxfuse._jax import AxisName
+from jaxfuse.analysis.dimensions import mesh_axes
+from jaxfuse.analysis.rows import Spread
+from jaxfuse.analysis.stretches import Stretch
 from jaxfuse.context import Context
-from jaxfuse.graph import Graph, holds, inline_calls, is_array, walk
-from jaxfuse.graph.dimensions import Part, Partial, mesh_axes
-from jaxfuse.graph.rows import Spread
-from jaxfuse.graph.splicing import FlatFunction
-from jaxfuse.graph.stretches import Stretch
-from jaxfuse.graph.tiles import Tile, inputs_of, restated
+from jaxfuse.ir import (
+    Graph,
+    holds,
+    inline_calls,
+    is_array,
+    walk,
+)
+from jaxfuse.ir.flows import Part, Partial
+from jaxfuse.transforms.splicing import FlatFunction
+from jaxfuse.transforms.tiles import Tile, inputs_of, restated
 
 # These name the whole mesh, in their parameters or in bodies that can't be traced again for a shard.
 _NAME_THE_MESH = frozenset(
@@ -29,19 +37,19 @@ _NAME_THE_MESH = frozenset(
 class Split:
     """The mesh axes that the rows are split over, the major one first."""
 
-    mesh: Any
-    axes: tuple[Any, ...]
+    mesh: Mesh | AbstractMesh
+    axes: tuple[AxisName, ...]
 
     @property
     def shards(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
 
-class Shardings:
+class StatedShardings:
     """The shardings that the arguments have and the program states. XLA decides the others."""
 
     def __init__(self, graph: Graph, context: Context) -> None:
-        stated: dict[Var, Any] = dict(zip(graph.invars, context.in_shardings))
+        stated: dict[Var, Sharding | None] = dict(zip(graph.invars, context.in_shardings))
         stated |= {var: eqn.params["sharding"] for eqn, var in _constraints(graph.jaxpr)}
         # On explicit axes the types tell too, as they do of a replicated argument that is resharded.
         made = (var for eqn, _ in walk(graph.jaxpr) for var in eqn.outvars if is_array(var))
@@ -56,8 +64,8 @@ class Shardings:
 
         Mesh axes that only split weights split the rows too, since the weights are gathered.
         """
-        shardings = list(self._split.values())
-        if not all(isinstance(s, NamedSharding) and s.mesh == shardings[0].mesh for s in shardings):
+        shardings = [each for each in self._split.values() if isinstance(each, NamedSharding)]
+        if len(shardings) < len(self._split) or any(s.mesh != shardings[0].mesh for s in shardings):
             return None
         known = ((self._split[var], axis) for var, axis in spread.axes if var in self._split)
         own = next((axes for sharding, axis in known if (axes := mesh_axes(sharding, axis))), ())
@@ -70,19 +78,19 @@ class Shardings:
         return split if rows % split.shards == 0 and rows > split.shards else None
 
 
-def _split_only(shardings: dict[Var, Any]) -> dict[Var, Any]:
-    def is_split(sharding: Any) -> bool:
-        placed = sharding and not (isinstance(sharding, NamedSharding) and sharding.mesh.empty)
-        return placed and not sharding.is_fully_replicated
+def _split_only(shardings: Mapping[Var, Sharding | None]) -> dict[Var, Sharding]:
+    def is_split(sharding: Sharding) -> bool:
+        unplaced = isinstance(sharding, NamedSharding) and sharding.mesh.empty
+        return not unplaced and not sharding.is_fully_replicated
 
-    return {var: sharding for var, sharding in shardings.items() if is_split(sharding)}
+    return {var: each for var, each in shardings.items() if each and is_split(each)}
 
 
 def runs_in_shard(stretch: Stretch) -> bool:
     return not any(holds(stretch.graph.eqns[index], _NAME_THE_MESH) for index in stretch.flows)
 
 
-def _constraints(jaxpr: ClosedJaxpr) -> Iterator[tuple[Any, Var]]:
+def _constraints(jaxpr: ClosedJaxpr) -> Iterator[tuple[JaxprEqn, Var]]:
     for eqn, _ in walk(jaxpr):
         if eqn.primitive.name == "sharding_constraint":
             yield eqn, eqn.outvars[0]
@@ -113,7 +121,7 @@ def shard_by_shard(
 
     def local(*operands: Any) -> list[Any]:
         args = (lax.axis_index(split.axes) * size, *operands)
-        shard = inline_calls(compat.trace(run_shard, [jax.typeof(arg) for arg in args]))
+        shard = inline_calls(_jax.trace(run_shard, [jax.typeof(arg) for arg in args]))
         results = jaxpr_as_fun(rewrite(shard))(*args)
         return [r[None] if isinstance(part, Partial) else r for r, part in zip(results, parts)]
 

@@ -1,0 +1,59 @@
+"""Along which dimensions one equation can be cut into tiles."""
+
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+from jax.sharding import NamedSharding, Sharding
+
+from jaxfuse import _jax
+from jaxfuse._jax import Aval, AxisName
+from jaxfuse.analysis import purity
+from jaxfuse.ir import is_linear, rule_for
+from jaxfuse.ir.flows import Flow, Partial
+
+
+def primitive_flows(eqn: JaxprEqn) -> list[Flow]:
+    """One flow for each dimension that the equation keeps unmixed, or only reduces."""
+    rule = rule_for(eqn).flows
+    return list(rule(eqn)) if rule and purity.may_run_in_each_tile(eqn) and can_cut(eqn) else []
+
+
+def can_cut(eqn: JaxprEqn) -> bool:
+    """Whether the equation's types let its values be sliced, or cross into a new loop or `cond`."""
+    # No slice or constant can stand for a value whose reduction is pending.
+    pending = any(map(_jax.defers_reduction, _arrays((*eqn.invars, *eqn.outvars))))
+    return not pending and not _has_other_mesh(eqn)
+
+
+def _has_other_mesh(eqn: JaxprEqn) -> bool:
+    """Whether the equation is in or at the edge of `auto_axes` or `explicit_axes`."""
+    atoms = (*eqn.invars, *eqn.outvars) if eqn.primitive.name == "reshard" else eqn.outvars
+    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in _arrays(atoms))]
+    return len({mesh.axis_types for mesh in meshes if not mesh.empty}) > 1
+
+
+def mesh_axes(sharding: Sharding, axis: int) -> tuple[AxisName, ...]:
+    """The mesh axes of several devices that an array's axis is split over, as far as they're named."""
+    if not isinstance(sharding, NamedSharding):
+        return ()
+    entries = sharding.spec.partitions
+    entry = entries[axis] if axis < len(entries) else None
+    names = entry if isinstance(entry, tuple) else (entry,)
+    return tuple(name for name in names if name and sharding.mesh.shape.get(name, 1) > 1)
+
+
+def _arrays(atoms: Iterable[_jax.Atom]) -> list[Aval]:
+    return [atom.aval for atom in atoms if isinstance(atom.aval, _jax.ShapedArray)]
+
+
+def linear_flow(eqn: JaxprEqn) -> Flow | None:
+    """The flow of shares of a sum, if the equation commutes with adding them up."""
+    if eqn.primitive.name == "convert_element_type":
+        atoms = (*eqn.invars, *eqn.outvars)
+        linear = all(jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in atoms)
+    else:
+        linear = is_linear(eqn)
+    shares = Flow((Partial.SUM,) * len(eqn.invars), (Partial.SUM,) * len(eqn.outvars))
+    return shares if linear else None

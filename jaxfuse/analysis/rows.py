@@ -1,0 +1,219 @@
+"""Following one dimension through a jaxpr, and through its calls, loops and conditionals."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from jaxfuse._jax import Atom
+from jaxfuse.analysis import purity
+from jaxfuse.analysis.dimensions import can_cut, linear_flow, primitive_flows
+from jaxfuse.ir import (
+    Graph,
+    bodies,
+    control,
+    primitives,
+)
+from jaxfuse.ir.flows import Flow, Part, Partial
+
+Axis = tuple[Var, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """Everywhere that a dimension reaches: the axes that hold it and the equations that pass it."""
+
+    axes: dict[Axis, None]
+    flows: dict[int, Flow]
+
+
+class Rows:
+    """A dimension of `count` rows. An axis that holds it may have more merged in behind each row."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._graphs: dict[JaxprEqn, list[Graph]] = {}
+        self._blocked: set[tuple[JaxprEqn, int, int]] = set()
+
+    def spread(self, graph: Graph, seeds: Iterable[Axis]) -> Spread:
+        """Follows the dimension from `seeds`, forwards and backwards."""
+        axes, flows = dict.fromkeys(seeds), dict[int, Flow]()
+        first_axis = dict(reversed(axes))
+        pending = deque(axes)
+        while pending:
+            var, axis = pending.popleft()
+            for index in (*graph.producers([var]), *graph.consumers(var)):
+                eqn, known = graph.eqns[index], flows.get(index)
+                if known and not known.inner:
+                    continue
+                atoms = (*eqn.invars, *eqn.outvars)
+                position = next(at for at, atom in enumerate(atoms) if atom is var)
+                if not _is_transparent(eqn):
+                    flow = self._primitive_flow(eqn, position, axis)
+                elif known and (*known.operands, *known.results)[position] is not None:
+                    continue
+                else:
+                    # A call may treat several arrays apart, each of which holds the rows.
+                    reached = ((at, x) for at, x in enumerate(atoms) if isinstance(x, Var))
+                    found = {at: first_axis[x] for at, x in reached if x in first_axis}
+                    flow = self._discover(eqn, found, position, axis)
+                if not flow:
+                    continue
+                flows[index] = flow
+                for each in tiled_axes(eqn, flow):
+                    if each not in axes:
+                        axes[each] = None
+                        first_axis.setdefault(*each)
+                        pending.append(each)
+        return Spread(axes, flows)
+
+    def _primitive_flow(self, eqn: JaxprEqn, position: int, axis: int) -> Flow | None:
+        for flow in primitive_flows(eqn):
+            if (*flow.operands, *flow.results)[position] == axis and self._divides(eqn, flow):
+                return flow
+        return None
+
+    def _divides(self, eqn: JaxprEqn, flow: Flow) -> bool:
+        pairs = zip((*eqn.invars, *eqn.outvars), (*flow.operands, *flow.results))
+        sizes = [atom.aval.shape[part] for atom, part in pairs if isinstance(part, int)]
+        return all(size and size % self.count == 0 for size in sizes)
+
+    def _inner_graphs(self, eqn: JaxprEqn) -> list[Graph]:
+        if eqn not in self._graphs:
+            self._graphs[eqn] = [Graph(body) for body in bodies(eqn)]
+        return self._graphs[eqn]
+
+    def _discover(
+        self, eqn: JaxprEqn, found: dict[int, int], position: int, axis: int
+    ) -> Flow | None:
+        """Spreads inside the bodies to learn which operands hold the rows, then checks that."""
+        if (eqn, position, axis) in self._blocked:
+            return None
+        found, shifts = found | {position: axis}, _stacked(eqn)
+        known = 0
+        while known < len(found):
+            known = len(found)
+            for graph in self._inner_graphs(eqn):
+                border = _border(eqn, graph)
+                seeds = [(border[at], outer - shifts[at]) for at, outer in found.items()]
+                usable = [(var, own) for var, own in seeds if isinstance(var, Var) and own >= 0]
+                reached = dict(reversed(self.spread(graph, usable).axes))
+                for at, atom in enumerate(border):
+                    if isinstance(atom, Var) and atom in reached:
+                        found.setdefault(at, reached[atom] + shifts[at])
+            for start, end in _carries(eqn):
+                if start in found or end in found:
+                    found.setdefault(start, found.setdefault(end, found.get(start, 0)))
+        flow = self._enter(eqn, [found.get(at) for at in range(len(eqn.invars))])
+        if flow and (*flow.operands, *flow.results)[position] == axis:
+            return flow
+        self._blocked.update((eqn, *each) for each in found.items() if not flow)
+        return None
+
+    def _enter(self, eqn: JaxprEqn, operands: list[Part]) -> Flow | None:
+        """The flow of a call, loop or conditional whose operands come in these parts."""
+        graphs, shifts = self._inner_graphs(eqn), _stacked(eqn)
+        steering = control(eqn).steering
+        if any(part == 0 and shift for part, shift in zip(operands, shifts)):
+            return None  # The loop runs over the rows themselves.
+        if steering and operands[0] is not None:
+            return None
+        while True:
+            given = [shifted(part, -shift) for part, shift in zip(operands, shifts)][steering:]
+            passes = [each for graph in graphs if (each := self._forward(graph, given))]
+            if len(passes) < len(graphs):
+                return None
+            options = [{*parts} for parts in zip(*(results for _, results in passes))]
+            for start, end in _carries(eqn):
+                options[end - len(operands)].add(operands[start])
+            if not all(map(_can_agree, options)):
+                return None
+            results = [next(iter(parts - {None}), None) for parts in options]
+            carried = {start: results[end - len(operands)] for start, end in _carries(eqn)}
+            if all(operands[start] == part for start, part in carried.items()):
+                stacked = map(shifted, results, shifts[len(operands) :])
+                return Flow(tuple(operands), tuple(stacked), tuple(flows for flows, _ in passes))
+            operands = [carried.get(at, part) for at, part in enumerate(operands)]
+
+    def _forward(
+        self, graph: Graph, given: Sequence[Part]
+    ) -> tuple[dict[int, Flow], list[Part]] | None:
+        """Takes the parts through a whole body, unless something mixes the rows."""
+        parts: dict[Var, Part] = dict(zip(graph.invars, given, strict=True))
+
+        def read(atoms: Sequence[Atom]) -> list[Part]:
+            return [parts.get(atom) if isinstance(atom, Var) else None for atom in atoms]
+
+        flows = {}
+        for index, eqn in enumerate(graph.eqns):
+            # Every tile runs the whole body, even what doesn't depend on the rows.
+            if not purity.may_run_in_each_tile(eqn) or not can_cut(eqn):
+                return None
+            held = read(eqn.invars)
+            if all(part is None for part in held):
+                continue
+            options = [self._enter(eqn, held)] if _is_transparent(eqn) else primitive_flows(eqn)
+            for flow in (*options, linear_flow(eqn)):
+                if flow and all(map(supplies, held, flow.operands)) and self._divides(eqn, flow):
+                    flows[index] = flow
+                    parts.update(zip(eqn.outvars, flow.results))
+                    break
+            else:
+                return None
+            if any(_may_overflow(var, parts[var]) for var in eqn.outvars):
+                return None
+        return flows, read(graph.outvars)
+
+
+def supplies(held: Part, wanted: Part) -> bool:
+    """Whether a tile that holds one part of a value can make the other."""
+    return held is None or held == wanted
+
+
+def shifted(part: Part, by: int) -> Part:
+    return part + by if isinstance(part, int) else part
+
+
+def tiled_axes(eqn: JaxprEqn, flow: Flow) -> list[Axis]:
+    pairs = zip((*eqn.invars, *eqn.outvars), (*flow.operands, *flow.results))
+    return [(var, part) for var, part in pairs if isinstance(var, Var) and isinstance(part, int)]
+
+
+def _may_overflow(var: Var, part: Part) -> bool:
+    """Whether this is a share in a type of small range. It may be infinite where the sum isn't."""
+    floating = part is Partial.SUM and jnp.issubdtype(var.aval.dtype, jnp.floating)
+    return floating and jnp.finfo(var.aval.dtype).maxexp < jnp.finfo(jnp.float32).maxexp
+
+
+def _can_agree(parts: set[Part]) -> bool:
+    """Whether all can be brought to one part. A whole value yields rows, or a share of a sum."""
+    return len(parts) == 1 or (
+        len(parts) == 2
+        and None in parts
+        and all(part is Partial.SUM or not isinstance(part, Partial) for part in parts)
+    )
+
+
+def _is_transparent(eqn: JaxprEqn) -> bool:
+    return not eqn.effects and eqn.primitive.name in primitives.RESIZABLE
+
+
+# The helpers below number an equation's operands and then its results.
+
+
+def _border(eqn: JaxprEqn, graph: Graph) -> list[Atom | None]:
+    """What each operand and result is inside the body."""
+    return [*[None] * (len(eqn.invars) - len(graph.invars)), *graph.invars, *graph.outvars]
+
+
+def _carries(eqn: JaxprEqn) -> list[tuple[int, int]]:
+    return [(start, len(eqn.invars) + end) for start, end in control(eqn).threaded.items()]
+
+
+def _stacked(eqn: JaxprEqn) -> list[int]:
+    """1 for each operand and result that has a leading axis which the body doesn't see."""
+    view = control(eqn)
+    operands = [view.is_stacked_input(at - view.steering) for at in range(len(eqn.invars))]
+    return list(map(int, [*operands, *map(view.is_stacked_result, range(len(eqn.outvars)))]))

@@ -1,0 +1,6 @@
+"""What a program would cost on a device."""
+
+from jaxfuse.cost.model import Estimate, estimate
+from jaxfuse.cost.target import Target, target_for
+
+__all__ = ["Estimate", "Target", "estimate", "target_for"]

@@ -1,0 +1,178 @@
+"""Devices as records. What differs by platform or by release of JAX is a field here.
+
+No GPU figure was measured by this project: `python -m benchmarks gpu` prints those that can be.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jaxfuse import _jax
+
+_GB, _TERA = 1e9, 1e12
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiler:
+    """What XLA does on a platform.
+
+    Attributes:
+        breadth_first: Whether it starts all that is ready. Otherwise it orders work to save memory.
+        frugal_options: The options that choose a scheduler which saves memory, if it isn't the usual.
+        orders_by_barriers: Whether a barrier lasts until it schedules.
+        needs_fences: Whether a loop copies a stack that it updates, unless barriers part the reads
+            from the writes.
+        keeps_fences: Whether those barriers last until it fuses.
+        repeats_dear_work: Whether it fuses a transcendental function into several readers.
+        fuses_into_products: Whether a matrix product reads and writes through a transposition.
+        transposes_left_factor: Whether a product copies a left factor that it reads transposed.
+        lays_out_inner_convolutions: Whether convolutions get their fast layout in loops and branches.
+        least_float_bytes: Narrower floats are computed and sent in this width.
+        rewrites_sums: Whether it merges sums over devices, and scatters one that each needs a part of.
+        contested_copies: It may copy a donated input if nothing orders its update after its readers.
+            Some copies lie in other donated buffers. This is the part that doesn't, under the usual
+            scheduler and under the frugal one.
+        runs_kernels: Whether jaxfuse's Pallas kernels are for this platform.
+    """
+
+    breadth_first: bool = False
+    frugal_options: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    orders_by_barriers: bool = True
+    needs_fences: bool = False
+    keeps_fences: bool = True
+    repeats_dear_work: bool = True
+    fuses_into_products: bool = True
+    transposes_left_factor: bool = False
+    lays_out_inner_convolutions: bool = True
+    least_float_bytes: int = 1
+    rewrites_sums: bool = True
+    contested_copies: tuple[float, float] = (0, 0)
+    runs_kernels: bool = False
+
+    def is_frugal(self, options: Mapping[str, Any]) -> bool:
+        return bool(self.frugal_options) and self.frugal_options.items() <= options.items()
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """One device. Rates are for each second.
+
+    Attributes:
+        memory_bytes: All of its memory, or `None` where that is the host's.
+        bandwidth: Bytes to or from that memory.
+        link_bandwidth: Bytes that it sends to its neighbour.
+        product_flops: In matrix products, by the bytes of an element.
+        elementwise_flops: In anything else.
+        launch_seconds: What a kernel takes however small it is.
+        branch_seconds: What a `cond` takes, or one test of a `while`.
+        collective_seconds: What a collective takes however little it sends.
+        resident_bytes: The temporaries that cost no time. Memory beyond is mapped anew on each call.
+        mapping_bandwidth: The bytes of that memory that can be mapped.
+        wake_seconds: What a kernel that is shared among threads takes on top.
+        free_flops_per_byte: Work this cheap is done again sooner than its result is stored and read.
+        launch_bound_elements: Up to here, updating an array takes less time than a launch does.
+        least_shared_launches: Fewer launches than this aren't worth compiling a kernel for.
+    """
+
+    name: str
+    platform: str
+    compiler: Compiler
+    memory_bytes: int | None
+    bandwidth: float
+    link_bandwidth: float
+    product_flops: Mapping[int, float] = dataclasses.field(hash=False)
+    elementwise_flops: float
+    launch_seconds: float
+    branch_seconds: float
+    collective_seconds: float
+    resident_bytes: float = math.inf
+    mapping_bandwidth: float = math.inf
+    wake_seconds: float = 0
+    free_flops_per_byte: float = 8
+    launch_bound_elements: int = 2**16
+    least_shared_launches: int = 8
+
+    def product_rate(self, itemsize: int) -> float:
+        return self.product_flops[min(max(itemsize, 2), 8)]
+
+    def seconds_to_hold(self, temporary_bytes: float) -> float:
+        return max(temporary_bytes - self.resident_bytes, 0) / self.mapping_bandwidth
+
+
+# Two AMD EPYC cores, as `python -m benchmarks cpu_target` measures them, rounded. Only the ratios
+# decide anything. The link is Gloo between two processes, from the `two_processes` benchmark.
+CPU = Target(
+    name="CPU",
+    platform="cpu",
+    compiler=Compiler(
+        breadth_first=True,
+        frugal_options={"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+        orders_by_barriers=False,
+        needs_fences=True,
+        keeps_fences=_jax.CPU_KEEPS_BARRIERS,
+        repeats_dear_work=False,
+        fuses_into_products=False,
+        transposes_left_factor=True,
+        lays_out_inner_convolutions=False,
+        least_float_bytes=4,
+        rewrites_sums=False,
+        contested_copies=(0.5, 0.3),  # Fitted to transformers of three sizes.
+    ),
+    memory_bytes=None,
+    bandwidth=20 * _GB,
+    link_bandwidth=0.3 * _GB,
+    product_flops={2: 100e9, 4: 100e9, 8: 50e9},
+    elementwise_flops=20e9,
+    launch_seconds=0.5e-6,
+    branch_seconds=2.5e-6,
+    collective_seconds=500e-6,
+    resident_bytes=128 << 20,
+    mapping_bandwidth=2 * _GB,
+    wake_seconds=10e-6,
+)
+
+
+def _gpu(name: str, memory_bytes: int, gb: tuple[float, float], tera: tuple[float, ...]) -> Target:
+    """`gb` are the GB/s of memory and of NVLink one way, `tera` the dense TFLOP/s of 16-bit, TF32
+    and 64-bit products and of plain float32."""
+    return Target(
+        name=name,
+        platform="gpu",
+        compiler=Compiler(runs_kernels=True),
+        memory_bytes=memory_bytes,
+        bandwidth=gb[0] * _GB,
+        link_bandwidth=gb[1] * _GB,
+        product_flops={size: rate * _TERA for size, rate in zip((2, 4, 8), tera)},
+        elementwise_flops=tera[3] * _TERA,
+        # Estimates. XLA's own cost model charges 1 us for a launch. A `cond` waits while its
+        # predicate goes to the host, for about as long as an H100 needs for 2**33 FLOPs.
+        launch_seconds=1e-6,
+        branch_seconds=17e-6,
+        collective_seconds=20e-6,
+    )
+
+
+# From NVIDIA's data sheets for the SXM boards. The H100's memory is what its driver reports.
+A100 = _gpu("A100", 80 * 10**9, (2039, 300), (312, 156, 19.5, 19.5))
+H100 = _gpu("H100", 84_942_979_072, (3350, 450), (989, 495, 67, 67))
+H200 = _gpu("H200", 141 * 10**9, (4800, 450), (989, 495, 67, 67))
+B200 = _gpu("B200", 180 * 10**9, (7700, 900), (2250, 1100, 37, 75))
+# By compute capability.
+_GENERATIONS = {8.0: A100, 9.0: H100, 10.0: B200}
+
+
+def target_for(platform: str, device: jax.Device | None = None) -> Target:
+    """An unknown GPU takes the record of the nearest generation, and another accelerator the H100's."""
+    if platform == "cpu":
+        return CPU
+    if platform != "gpu":
+        return dataclasses.replace(H100, platform=platform, compiler=Compiler(), memory_bytes=None)
+    kind = device.device_kind if device else ""
+    if named := next((each for each in (A100, H100, H200, B200) if each.name in kind), None):
+        return named
+    capability = getattr(device, "compute_capability", "")
+    generation = float(capability) if capability[:1].isdigit() else 9.0
+    return _GENERATIONS[min(_GENERATIONS, key=lambda known: abs(known - generation))]

@@ -1,0 +1,94 @@
+"""The arithmetic of equations, and how long it takes."""
+
+import math
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from jaxfuse.cost.target import Target
+from jaxfuse.ir import Family, Form, bodies, control, nbytes, rule_for, size
+
+_FLOPS_PER_DRAW, _FLOPS_PER_COMPARISON = 100, 2
+# Not every result of a `cond` would have been fused away, nor every updated array copied.
+_SHARE_FUSED_AWAY, _SHARE_COPIED = 0.25, 0.4
+# The fewest for which anyone writes a loop. What gains on each trip gains at any number.
+UNKNOWN_TRIPS = 2
+
+
+def flops(eqn: JaxprEqn) -> int:
+    """On whole arrays. A `scan` counts each trip, a `while` one, and a `cond` its dearest branch."""
+    rule, name = rule_for(eqn), eqn.primitive.name
+    if rule.form:
+        inner = [total_flops(body) for body in bodies(eqn)]
+        trips = control(eqn).trips
+        return (
+            max(inner) if rule.form is Form.COND else sum(inner) * (1 if trips is None else trips)
+        )
+    if name == "dot_general":
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        return 2 * size(eqn.outvars[0]) * math.prod(eqn.invars[0].aval.shape[d] for d in contracted)
+    if name == "conv_general_dilated":
+        kernel = eqn.invars[1]
+        features = kernel.aval.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+        return 2 * size(eqn.outvars[0]) * size(kernel) // max(features, 1)
+    if rule.family in (Family.ARITHMETIC, Family.TRANSCENDENTAL):
+        return size(eqn.outvars[0])
+    if rule.family in (Family.REDUCTION, Family.WINDOW):
+        return size(eqn.invars[0])
+    # A kernel does the work of the equations that it stands for.
+    return getattr(eqn.params.get("reference"), "flops", 0)
+
+
+def total_flops(jaxpr: ClosedJaxpr) -> int:
+    return sum(flops(eqn) for eqn in jaxpr.eqns)
+
+
+def effort(eqn: JaxprEqn) -> int:
+    """The `flops`, and as many for the work that isn't arithmetic as take as long."""
+    family = rule_for(eqn).family
+    if family is Family.DRAW:
+        return _FLOPS_PER_DRAW * size(eqn.outvars[0])
+    if family is Family.SORT:
+        return _FLOPS_PER_COMPARISON * size(eqn.invars[0]) * size(eqn.invars[0]).bit_length()
+    if family is Family.FACTORIZATION and eqn.invars:
+        largest = max(eqn.invars, key=size)
+        return size(largest) * min(largest.aval.shape[-2:], default=1)
+    return flops(eqn)
+
+
+def seconds_of_work(eqn: JaxprEqn, count: float, target: Target) -> float:
+    """How long that much of the equation's `effort` takes, if memory keeps up."""
+    if rule_for(eqn).family in (Family.CONTRACTION, Family.FACTORIZATION):
+        return count / target.product_rate(eqn.outvars[0].aval.dtype.itemsize)
+    return count / target.elementwise_flops
+
+
+def unfused_seconds(eqn: JaxprEqn, target: Target) -> float:
+    """What is surely saved if the equation doesn't run. That is 0 if XLA fuses it with its neighbours."""
+    rule = rule_for(eqn)
+    if rule.form:
+        view = control(eqn)
+        each = max(sum(unfused_seconds(e, target) for e in body.eqns) for body in view.branches)
+        if not view.is_loop:
+            return each
+        each = each or total_flops(view.body) / target.elementwise_flops
+        return (each + target.launch_seconds) * (
+            UNKNOWN_TRIPS if view.trips is None else view.trips
+        )
+    if rule.family is Family.UPDATE:
+        # A select needs both the old array and the new one, so the update can't be in place.
+        return _SHARE_COPIED * nbytes(eqn.outvars[0]) / target.bandwidth
+    dear = rule.family in (Family.CONTRACTION, Family.FACTORIZATION, Family.SORT)
+    return seconds_of_work(eqn, effort(eqn), target) if dear else 0
+
+
+def seconds_of_branch(result_bytes: int, target: Target) -> float:
+    """What a `cond` costs. It writes out results of which XLA might have fused some away."""
+    return target.branch_seconds + _SHARE_FUSED_AWAY * result_bytes / target.bandwidth
+
+
+def reads_transposed(eqn: JaxprEqn) -> bool:
+    """Whether this is a matrix product that doesn't sum over its left factor's last dimension."""
+    if eqn.primitive.name != "dot_general":
+        return False
+    (contracted, _), _ = eqn.params["dimension_numbers"]
+    return bool(contracted) and eqn.invars[0].aval.ndim - 1 not in contracted

@@ -1,0 +1,1 @@
+"""Which arguments are state, and which result takes which buffer."""

@@ -1,0 +1,37 @@
+"""Reading a jaxpr: its values, dependencies and control flow, and the rules by primitive."""
+
+from jaxfuse.ir.control_flow import LOOPS, Control, bodies, control, form_of
+from jaxfuse.ir.dependencies import Graph, connected_groups, variables
+from jaxfuse.ir.inlining import inline_calls
+from jaxfuse.ir.primitives import is_linear, rule_for
+from jaxfuse.ir.rules import Family, Form, Kind
+from jaxfuse.ir.scopes import Scope, descend, holds, walk, with_nested
+from jaxfuse.ir.source import user_line
+from jaxfuse.ir.values import is_array, is_inexact, nbytes, size
+
+__all__ = [
+    "LOOPS",
+    "Control",
+    "Family",
+    "Form",
+    "Graph",
+    "Kind",
+    "Scope",
+    "bodies",
+    "connected_groups",
+    "control",
+    "descend",
+    "form_of",
+    "holds",
+    "inline_calls",
+    "is_array",
+    "is_inexact",
+    "is_linear",
+    "nbytes",
+    "rule_for",
+    "size",
+    "user_line",
+    "variables",
+    "walk",
+    "with_nested",
+]

@@ -1,0 +1,194 @@
+"""The table of rules, by primitive. One that isn't here is unknown, and so left exactly as it is.
+
+To teach jaxfuse a primitive, add its name to the entry that fits, or add an entry.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from jaxfuse.ir import flows
+from jaxfuse.ir.rules import Exchange, Family, Form, Kind, Rule
+
+RULES: dict[str, Rule] = {}
+_UNKNOWN = Rule(Kind.UNKNOWN)
+_FIRST, _ALL = slice(1), slice(None)
+
+
+def _define(names: str, **fields: Any) -> None:
+    for name in names.split():
+        assert name not in RULES, f"{name} has two entries"
+        RULES[name] = Rule(**fields)
+
+
+# Elementwise. An operand is a scalar, or has the result's rank and on each axis its size or 1.
+_elementwise = partial(_define, flows=flows.aligned)
+_elementwise(
+    "copy name pvary stop_gradient", family=Family.IDENTITY, linear=_FIRST, keeps_values=True
+)
+_arithmetic = partial(_elementwise, family=Family.ARITHMETIC)
+_arithmetic("add add_any complex conj imag neg real sub", linear=_ALL)
+_arithmetic("convert_element_type", linear=_FIRST, rounds=True, keeps_values=True)
+_arithmetic("reduce_precision", linear=_FIRST, rounds=True)
+_arithmetic("select_n", linear=slice(1, None))
+_arithmetic("mul", bilinear=True)
+_arithmetic("""
+    abs and ceil clamp clz eq eq_to floor fma fmuladd ge gt integer_pow is_finite le le_to lt lt_to
+    max min mulhi ne nextafter not one_minus_square or polynomial population_count round shift_left
+    shift_right_arithmetic shift_right_logical sign square xor
+""")
+_transcendental = partial(_elementwise, family=Family.TRANSCENDENTAL)
+_transcendental("""
+    acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt
+    cos cosh cospi digamma div erf erf_inv erfc exp exp2 exp2m1 expm1 igamma igamma_grad_a igammac
+    lgamma log log1p log2 log2p1 logistic polygamma pow random_gamma_grad
+    regularized_incomplete_beta rem rsqrt sin sinh sinpi sqrt tan tanh tanpi zeta
+""")
+
+# Moving elements about.
+_moving = partial(_define, linear=_FIRST, keeps_values=True)
+_moving("reshape", family=Family.RESHAPE, flows=flows.reshape, shape_param=("new_sizes", "result"))
+_moving("squeeze", family=Family.RESHAPE, flows=flows.reshape)
+_moving("transpose", family=Family.RESHAPE, flows=flows.transpose)
+_define("sharding_constraint", family=Family.PLACEMENT, flows=flows.aligned, keeps_values=True)
+_define("reshard", family=Family.PLACEMENT, flows=flows.aligned)
+_broadcast = partial(_define, family=Family.BROADCAST, shape_param=("shape", "result"))
+_broadcast("broadcast_in_dim", flows=flows.broadcast, linear=_FIRST, keeps_values=True)
+_broadcast("iota", flows=flows.all_but("dimension"))
+_define("broadcast_to empty empty2 iota_2x32_shape zeros_like", family=Family.BROADCAST)
+_indexing = partial(_define, family=Family.INDEXING, linear=_FIRST)
+_indexing(
+    "slice", flows=flows.unchanged, shape_param=("limit_indices", "result"), keeps_values=True
+)
+_indexing("dynamic_slice", flows=flows.unchanged, shape_param=("slice_sizes", "result"))
+_indexing("gather", flows=flows.gather, shape_param=("slice_sizes", "operand"))
+_indexing("rev", flows=flows.all_but("dimensions"), keeps_values=True)
+_indexing("split", flows=flows.all_but("axis"), keeps_values=True)
+_indexing("tile", flows=flows.unchanged)
+_indexing("unstack", flows=flows.reduce)
+_indexing("concatenate", flows=flows.all_but("dimension"), linear=_ALL)
+_indexing("pad", flows=flows.unpadded, linear=_ALL)
+_indexing("stack", flows=flows.stack, linear=_ALL)
+_indexing("bitcast_convert_type", flows=flows.bitcast, linear=None)
+_update = partial(_define, family=Family.UPDATE)
+_update("dynamic_update_slice", flows=flows.unchanged, linear=slice(2))
+_update("scatter scatter-add", flows=flows.scatter, linear=slice(0, 3, 2))
+_update("scatter-max scatter-min", flows=flows.scatter)
+_update("scatter-mul scatter-sub")
+
+# Combining elements.
+_reduction = partial(_define, family=Family.REDUCTION, flows=flows.reduce)
+_reduction("reduce_sum", linear=_FIRST)
+_reduction("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_xor")
+_window = partial(_define, family=Family.WINDOW)
+_window("cumsum", flows=flows.all_but("axis"), linear=_FIRST)
+_window("cumlogsumexp cummax cummin cumprod", flows=flows.all_but("axis"))
+_window("reduce_window_sum select_and_scatter_add", flows=flows.outside_window, linear=_FIRST)
+_window("reduce_window_max reduce_window_min", flows=flows.outside_window)
+_window("reduce reduce_window select_and_gather_add select_and_scatter")
+_define("dot_general", family=Family.CONTRACTION, flows=flows.dot, bilinear=True)
+_define("conv_general_dilated", family=Family.CONTRACTION, flows=flows.convolution, bilinear=True)
+_define("fft", family=Family.SORT, linear=_FIRST)
+_define("sort", family=Family.SORT, flows=flows.all_but("dimension"))
+_define("top_k", family=Family.SORT, flows=flows.top_k)
+_factorization = partial(_define, family=Family.FACTORIZATION)
+_factorization("ragged_dot_general", bilinear=True)
+_factorization("""
+    cholesky cholesky_update custom_linear_solve eig eigh geqp3 geqrf hessenberg householder_product
+    lu ormqr qr schur svd symmetric_product triangular_solve tridiagonal tridiagonal_solve
+""")
+
+# Random numbers.
+_define("random_clone random_seed random_unwrap random_wrap", family=Family.KEY)
+_draw = partial(_define, family=Family.DRAW)
+_draw("""
+    philox2x32 philox4x32 random_bits random_fold_in random_gamma random_poisson random_split
+    raw_bits rng_bit_generator threefry2x32 threefry4x32
+""")
+
+# Holding programs that a pass may rewrite.
+_define("closed_call eval_jaxpr jit", form=Form.CALL)
+_define("remat2", form=Form.CHECKPOINT)
+_define("custom_jvp_call custom_vjp_call", form=Form.CUSTOM_DERIVATIVE)
+_define("shard_map", form=Form.SHARD_MAP)
+_define("cond", form=Form.COND)
+_define("scan", form=Form.SCAN)
+_define("while", form=Form.WHILE)
+
+# Pure, and no more is known.
+_define("""
+    approx_top_k axis_index composite custom_vmap_call device_put dim_as_value dimension_size
+    dot_general_ext elementwise_kernel from_edtype layout_constraint linear_call
+    lu_pivots_to_permutation optimization_barrier platform_index preduced reduced_vary_cast
+    reduced_vary_cast_p relayout remat_opt retype_varying scaled_dot scaled_matmul
+    scaled_matmul_wrapper stage tie to_edtype vary_unreduced_cast vary_unreduced_cast_p
+    xla_metadata_call xla_metadata_value
+    dot_product_attention_bwd dot_product_attention_bwd_wrapper
+    dot_product_attention_fwd dot_product_attention_fwd_wrapper
+""")
+
+ALL_REDUCE = Exchange(lambda n: 2 * (n - 1) / n, equalizes=True, groupwise=True)
+ALL_GATHER = Exchange(lambda n: n - 1, equalizes=True, groupwise=True)
+SCATTER = Exchange(lambda n: (n - 1) / n, groupwise=True)
+_collective = partial(_define, kind=Kind.COLLECTIVE)
+_collective("psum psum_invariant", exchange=ALL_REDUCE, linear=_FIRST)
+_collective("pmax pmin pxor unreduced_pmax unreduced_pmin unreduced_psum", exchange=ALL_REDUCE)
+_collective("all_gather all_gather_invariant all_gather_reduced", exchange=ALL_GATHER)
+_collective("all_to_all reduce_scatter unreduced_reduce_scatter", exchange=SCATTER)
+_collective("pmax_scatter pmin_scatter ragged_all_to_all", exchange=Exchange(SCATTER.sent))
+_collective("pbroadcast pbroadcast_dynamic ppermute", exchange=Exchange(lambda n: 1))
+
+_effect = partial(_define, kind=Kind.EFFECT)
+_effect("""
+    accum_grad_in_ref addupdate after_all buffer_callback check create_token dce_sink debug_callback
+    debug_print empty_ref free_ref freeze get inspect_sharding io_callback new_ref precv psend
+    pure_callback rng_uniform run_state shape_assertion swap
+""")
+_foreign = partial(_define, kind=Kind.FOREIGN)
+_foreign("""
+    call_exported call_hi_primitive call_hi_primitive_linearized custom_lin custom_partitioning
+    ffi_call pallas_call
+""")
+
+
+def rule_for(eqn: JaxprEqn) -> Rule:
+    return RULES.get(eqn.primitive.name, _UNKNOWN)
+
+
+def is_linear(eqn: JaxprEqn) -> bool:
+    """Whether the equation is local, and commutes with adding up all of its operands at once."""
+    rule = rule_for(eqn)
+    if rule.linear is None or rule.rounds or rule.kind is not Kind.PURE:
+        return False
+    return len(eqn.invars[rule.linear]) == len(eqn.invars)
+
+
+def _having(holds: Callable[[Rule], Any]) -> frozenset[str]:
+    return frozenset(name for name, rule in RULES.items() if holds(rule))
+
+
+def _of(*families: Family) -> frozenset[str]:
+    return _having(lambda rule: rule.family in families)
+
+
+# The table by name, for those who ask of many equations.
+IDENTITIES = _of(Family.IDENTITY)
+TRANSCENDENTAL = _of(Family.TRANSCENDENTAL)
+ELEMENTWISE = _of(Family.IDENTITY, Family.ARITHMETIC, Family.TRANSCENDENTAL)
+RESHAPES = _of(Family.RESHAPE)
+PLACEMENTS = _of(Family.PLACEMENT)
+REDUCTIONS = _of(Family.REDUCTION)
+CONTRACTIONS = _of(Family.CONTRACTION)
+DRAWS = _of(Family.DRAW)
+EQUALIZERS = _having(lambda rule: rule.exchange and rule.exchange.equalizes)
+GROUPWISE = _having(lambda rule: rule.exchange and rule.exchange.groupwise)
+HIGHER_ORDER = _having(lambda rule: rule.form)
+CUSTOM_DERIVATIVES = _having(lambda rule: rule.form is Form.CUSTOM_DERIVATIVE)
+# Their backward rule needn't be linear. With `jax_custom_vjp3`, a custom VJP is a hijax primitive.
+CUSTOM_VJPS = frozenset({"call_hi_primitive", "custom_vjp_call"})
+# Can be traced again on operands of other sizes.
+RESIZABLE = _having(
+    lambda rule: rule.form in (Form.CHECKPOINT, Form.CUSTOM_DERIVATIVE, Form.COND, Form.SCAN)
+)

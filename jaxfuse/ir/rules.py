@@ -1,0 +1,109 @@
+"""What can be said of a primitive. `primitives` says it of each."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from jax.extend.core import JaxprEqn
+
+from jaxfuse.ir.flows import Flow
+
+
+class Kind(enum.Enum):
+    """What a primitive does, besides what the jaxprs that it holds do."""
+
+    # Its results depend on nothing but its operands and the device's place in the mesh.
+    PURE = enum.auto()
+    # Pure, but it exchanges values with other devices, or with other rows of a `vmap`.
+    COLLECTIVE = enum.auto()
+    # A run can be observed, or a second one gives other values. JAX may declare no effect for it.
+    EFFECT = enum.auto()
+    # It runs code that can't be read from here.
+    FOREIGN = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+class Form(enum.StrEnum):
+    """How a primitive runs the jaxprs that it holds, if these are ordinary programs."""
+
+    CALL = "call"
+    CHECKPOINT = "checkpoint"
+    CUSTOM_DERIVATIVE = "custom derivative"
+    SHARD_MAP = "shard_map"
+    COND = "cond"
+    SCAN = "scan"
+    WHILE = "while"
+
+
+class Family(enum.Enum):
+    """The sort of work that a primitive does, which decides what it costs and what it fuses with."""
+
+    # Returns its operand's values unchanged.
+    IDENTITY = enum.auto()
+    # Elementwise, and cheap enough that XLA repeats it in each reader rather than store the result.
+    ARITHMETIC = enum.auto()
+    # Elementwise, and dear.
+    TRANSCENDENTAL = enum.auto()
+    # Shows the same elements in another shape or order.
+    RESHAPE = enum.auto()
+    # Moves a value between devices, and leaves it as it is.
+    PLACEMENT = enum.auto()
+    # Makes a large array of a small one, or of nothing.
+    BROADCAST = enum.auto()
+    # Picks or joins elements, and computes none.
+    INDEXING = enum.auto()
+    # Overwrites part of its first operand.
+    UPDATE = enum.auto()
+    REDUCTION = enum.auto()
+    # Reduces over a window that moves or grows.
+    WINDOW = enum.auto()
+    CONTRACTION = enum.auto()
+    FACTORIZATION = enum.auto()
+    # Takes n log n steps.
+    SORT = enum.auto()
+    # Makes random bits or keys from a key.
+    DRAW = enum.auto()
+    # Makes, copies or opens a key, and draws nothing.
+    KEY = enum.auto()
+    OTHER = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Exchange:
+    """What a collective does among the `n` devices of its axes.
+
+    Attributes:
+        sent: The bytes that each sends on a ring, for each byte of its operand.
+        equalizes: Whether all end up with one value, unless it is given groups.
+        groupwise: Whether it waits only for these devices. Otherwise it may wait for the whole mesh.
+    """
+
+    sent: Callable[[int], float]
+    equalizes: bool = False
+    groupwise: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """All that jaxfuse knows of a primitive. Each default is the cautious answer.
+
+    Attributes:
+        flows: Lists the dimensions that pass it unmixed. Without this it is never tiled or repeated.
+        shape_param: The parameter that holds a shape, which shrinks with a tile, and whose that is.
+        linear: The operands that it is linear in, taken together. If they are zero, so is the result.
+        rounds: Whether it is linear only but for a rounding that the program asked for.
+        bilinear: Whether it is linear in each of its first two operands alone.
+        keeps_values: Whether each element of a result is an element of the first operand.
+    """
+
+    kind: Kind = Kind.PURE
+    family: Family = Family.OTHER
+    form: Form | None = None
+    exchange: Exchange | None = None
+    flows: Callable[[JaxprEqn], Iterator[Flow]] | None = None
+    shape_param: tuple[str, Literal["operand", "result"]] | None = None
+    linear: slice | None = None
+    rounds: bool = False
+    bilinear: bool = False
+    keeps_values: bool = False

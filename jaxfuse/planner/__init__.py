@@ -1,0 +1,1 @@
+"""Which rewrites are made."""

@@ -1,0 +1,34 @@
+"""What each pass gained by the estimate, as far as the compiled programs bear that out."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from jaxfuse.context import Finding
+from jaxfuse.cost import Estimate
+from jaxfuse.cost.compiled import Figures
+
+# A peak within this part of another is the same.
+_SAME = 0.01
+
+
+def gains(
+    estimates: Sequence[Estimate], jit: Figures | None, fuse: Figures | None
+) -> Iterator[Finding]:
+    """One finding for each estimate after the first, which is that of `jit`'s program."""
+    compiled = fuse.peak_bytes / max(jit.peak_bytes, 1) if jit and fuse else None
+    for before, after in pairwise(estimates):
+        time = f"estimated to take {_ratio(after.seconds, before.seconds):.2f}x the time"
+        peak = _ratio(after.peak_bytes, before.peak_bytes)
+        if (
+            compiled is not None
+            and compiled > 1 - _SAME
+            and (peak < 1 - _SAME or compiled > 1 + _SAME)
+        ):
+            memory = f". No memory is saved: the compiled peak is {compiled:.2f}x jit's"
+        else:
+            memory = f", in {peak:.2f}x the peak"
+        yield Finding("applied", time + memory)
+
+
+def _ratio(after: float, before: float) -> float:
+    return after / before if before else 1.0

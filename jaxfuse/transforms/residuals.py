@@ -1,0 +1,103 @@
+"""Which values to store for later, and which to compute again."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+from scipy import sparse
+from scipy.sparse.csgraph import breadth_first_order, maximum_flow
+
+from jaxfuse.analysis import purity
+from jaxfuse.cost.work import effort
+from jaxfuse.ir import (
+    Graph,
+    bodies,
+    nbytes,
+    rule_for,
+    variables,
+)
+
+_RANDOM = {"random_bits", "random_fold_in", "random_split", "random_unwrap", "random_wrap"}
+# SciPy's capacities are 32-bit.
+_UNBOUNDED, _TOTAL = 2**31 - 1, 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """The equations to run again, and the values that they and the later readers start from."""
+
+    repeated: list[int]
+    stored: list[Var]
+
+
+def can_repeat(eqn: JaxprEqn) -> bool:
+    """Whether the equation is known to do nothing but give the same result again."""
+    name = eqn.primitive.name
+    # A custom VJP may clip, so an outer gradient must not reach it in two halves.
+    if name == "custom_jvp_call":
+        repeats = all(can_repeat(inner) for body in bodies(eqn) for inner in body.eqns)
+        return repeats and purity.is_pure_and_local(eqn, rules=True)
+    if purity.has_checked_key(eqn):
+        return False
+    return (rule_for(eqn).flows is not None or name in _RANDOM) and purity.is_pure_and_local(eqn)
+
+
+def cheapest_cut(
+    graph: Graph,
+    region: Collection[int],
+    needed: Sequence[Var],
+    flops_per_byte: float,
+    free: Collection[Var],
+    pinned: Collection[Var] = (),
+) -> Cut:
+    """Supplies `needed` at the least cost, where a stored byte costs as much as `flops_per_byte`.
+
+    Only equations in `region` are repeated, and none that yields a `pinned` value. Values in
+    `free` are at hand anyway. This is a minimum cut, with the repeated equations on the sink's side.
+    """
+    repeatable = [
+        index
+        for index in sorted(region)
+        if can_repeat(graph.eqns[index]) and not any(v in pinned for v in graph.eqns[index].outvars)
+    ]
+    values = variables([*needed, *(atom for i in repeatable for atom in graph.eqns[i].invars)])
+    source, sink = 0, 1
+    eqn_node = {index: 2 + n for n, index in enumerate(repeatable)}
+    value_node = {var: 2 + len(eqn_node) + n for n, var in enumerate(values)}
+    costs: dict[tuple[int, int], float] = {}
+    needs = {(value_node[var], sink) for var in needed}
+    for index, node in eqn_node.items():
+        costs[source, node] = effort(graph.eqns[index])
+        needs.update((value_node[var], node) for var in variables(graph.eqns[index].invars))
+    for var, node in value_node.items():
+        origin = eqn_node.get(graph.producer.get(var, -1), source)
+        costs[origin, node] = 0 if var in free else flops_per_byte * nbytes(var)
+    early = _source_side(costs, needs, 2 + len(eqn_node) + len(values))
+
+    repeated: set[int] = set()
+    stored: dict[Var, None] = {}
+    pending = list(needed)
+    while pending:
+        index = graph.producer.get(var := pending.pop(), -1)
+        if var in free or index not in eqn_node or eqn_node[index] in early:
+            stored[var] = None
+        elif index not in repeated:
+            repeated.add(index)
+            pending += variables(graph.eqns[index].invars)
+    return Cut(sorted(repeated), [var for var in stored if graph.producer.get(var) not in repeated])
+
+
+def _source_side(
+    costs: Mapping[tuple[int, int], float], unbounded: Collection[tuple[int, int]], nodes: int
+) -> set[int]:
+    """The nodes on node 0's side of a minimum cut between it and node 1."""
+    scale = (_TOTAL - len(costs)) / max(sum(costs.values()), 1)
+    capacities = {edge: int(np.ceil(cost * scale)) for edge, cost in costs.items()}
+    capacities |= dict.fromkeys(unbounded, _UNBOUNDED)
+    starts, ends = np.array([*capacities], np.int32).reshape(-1, 2).T
+    weights = np.array([*capacities.values()], np.int32)
+    network = sparse.csr_array((weights, (starts, ends)), shape=(nodes, nodes))
+    unused = network.astype(np.int64) - maximum_flow(network, 0, 1).flow
+    unused.eliminate_zeros()
+    return set(breadth_first_order(unused, 0, return_predecessors=False).tolist())

@@ -1,0 +1,257 @@
+"""Running a stretch on one tile of its rows, and putting the tiles' results together."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+
+from jaxfuse import _jax
+from jaxfuse._jax import Atom
+from jaxfuse._jax.casts import cast_like
+from jaxfuse.analysis import purity
+from jaxfuse.analysis.rows import shifted
+from jaxfuse.analysis.stretches import Stretch, accumulator_dtype
+from jaxfuse.ir import (
+    Control,
+    Form,
+    Graph,
+    bodies,
+    control,
+    holds,
+    primitives,
+    rule_for,
+)
+from jaxfuse.ir.flows import Flow, Part, Partial
+from jaxfuse.ir.source import is_library_function
+from jaxfuse.transforms.switch import switch, switch_p
+
+COMBINE: dict[Partial, Callable[[Any, Any], Any]] = {
+    Partial.SUM: lax.add,
+    Partial.MAX: lax.max,
+    Partial.MIN: lax.min,
+    Partial.ALL: lax.bitwise_and,
+    Partial.ANY: lax.bitwise_or,
+}
+
+CUSTOM_VJP_UNDER_TRANSFORMATION = (
+    "the work holds a custom VJP, and a transformation around the step may differentiate it"
+)
+
+_Values = dict[tuple[Var, Part], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """Rows `start` to `start + size`, of `rows`. `start` may be traced."""
+
+    rows: int
+    size: int
+    start: Any
+    # The tile is one device's shard, inside a `shard_map` that the equations weren't traced in.
+    is_shard: bool = False
+
+    def take(self, value: Any, axis: int | None) -> Any:
+        if axis is None:
+            return value
+        span = jnp.shape(value)[axis] // self.rows
+        return lax.dynamic_slice_in_dim(
+            value, self.start * span, self.size * span, axis, allow_negative_indices=False
+        )
+
+    def gather(self, total: Any, value: Any, part: Part) -> Any:
+        """`total`, which holds the tiles before this one, with this tile's `value` in it."""
+        if isinstance(part, Partial):
+            return COMBINE[part](total, value.astype(total.dtype))
+        if part is None:
+            return value
+        start = self.start * (total.shape[part] // self.rows)
+        return lax.dynamic_update_slice_in_dim(
+            total, value, start, part, allow_negative_indices=False
+        )
+
+    def run(self, stretch: Stretch, operands: Sequence[Any]) -> Iterator[Any]:
+        """From the tile's part of each of the stretch's inputs, its part of each output.
+
+        Each is yielded as soon as it is traced, so that a caller can use it up there.
+        """
+        values: _Values = dict(zip(stretch.inputs, operands, strict=True))
+        outputs = set(stretch.outputs)
+        for index in sorted(stretch.flows):
+            eqn = stretch.graph.eqns[index]
+            readers = [i for var in eqn.outvars for i in stretch.graph.consumers(var)]
+            self._apply(eqn, stretch.flows[index], values, stretch.flows.keys().isdisjoint(readers))
+            yield from (values[var, stretch.parts[var]] for var in eqn.outvars if var in outputs)
+
+    def _read(self, values: _Values, atom: Atom, part: Part) -> Any:
+        if isinstance(atom, Var) and (atom, part) in values:
+            return values[atom, part]
+        whole = atom.val if isinstance(atom, Literal) else values[atom, None]
+        if isinstance(part, Partial):  # A whole term of a sum counts in one tile only.
+            return jnp.where(self.start == 0, whole, jnp.zeros_like(whole))
+        return self.take(whole, part)
+
+    def _apply(self, eqn: JaxprEqn, flow: Flow, values: _Values, widen: bool = False) -> None:
+        operands = [self._read(values, atom, part) for atom, part in zip(eqn.invars, flow.operands)]
+        mesh = jax.sharding.get_abstract_mesh()
+        with _jax.context_of(eqn, mesh if self.is_shard else None):
+            if flow.inner:
+                results = self._call(eqn, flow, operands)
+            elif self.is_shard and eqn.primitive.name in primitives.PLACEMENTS:
+                results = operands
+            else:
+                params = self._resized_params(eqn, flow)
+                if widen and flow.results == (Partial.SUM,):
+                    _widen(eqn, operands, params)
+                results = _jax.bind(eqn, operands, **params)
+        values.update(zip(zip(eqn.outvars, flow.results), results))
+
+    def _resized_params(self, eqn: JaxprEqn, flow: Flow) -> dict[str, Any]:
+        params: dict[str, Any] = {}
+        if self.is_shard:
+            params = {name: None for name in ("sharding", "out_sharding") if name in eqn.params}
+        if sized := rule_for(eqn).shape_param:
+            name, whose = sized
+            axis = flow.results[0] if whose == "result" else flow.operands[0]
+            numbers = eqn.params.get("dimension_numbers")
+            if isinstance(axis, int) and axis not in getattr(numbers, "operand_batching_dims", ()):
+                sizes = list(eqn.params[name])
+                sizes[axis] = sizes[axis] // self.rows * self.size
+                params[name] = tuple(sizes)
+        return params
+
+    def _call(self, eqn: JaxprEqn, flow: Flow, operands: list[Any]) -> Sequence[Any]:
+        view = control(eqn)
+        inner = [(_traced_to(body, eqn), flows) for body, flows in zip(bodies(eqn), flow.inner)]
+        if view.form is Form.SCAN:
+            return self._scan(view, flow, operands)
+        given = view.inputs(flow.operands)
+        funs = [functools.partial(self._run_body, *each, given, flow.results) for each in inner]
+        if eqn.primitive is switch_p:
+            return switch(operands[0], funs, operands[1:], eqn.params["derivative"])
+        if view.form is Form.COND:
+            return _jax.cond_like(eqn, funs, operands)
+        if view.form is Form.CHECKPOINT:
+            return _jax.remat_like(eqn, funs[0], operands)
+        return funs[0](*operands)  # Without its custom rule: see `derivatives_differ`.
+
+    def _scan(self, loop: Control, flow: Flow, operands: list[Any]) -> list[Any]:
+        given = [shifted(p, -loop.is_stacked_input(at)) for at, p in enumerate(flow.operands)]
+        wanted = [shifted(p, -loop.is_stacked_result(at)) for at, p in enumerate(flow.results)]
+        consts, init, stacks = loop.split_inputs(operands)
+
+        def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+            args = (*consts, *carry, *xs)
+            return loop.split_results(
+                self._run_body(loop.body, flow.inner[0], given, wanted, *args)
+            )
+
+        carry, ys = loop.loop_again(step, init, stacks)
+        return [*carry, *ys]
+
+    def _run_body(
+        self,
+        body: ClosedJaxpr,
+        flows: Mapping[int, Flow],
+        given: Sequence[Part],
+        wanted: Sequence[Part],
+        *operands: Any,
+    ) -> list[Any]:
+        values: _Values = {(var, None): c for var, c in zip(body.jaxpr.constvars, body.consts)}
+        values.update(zip(zip(body.jaxpr.invars, given), operands))
+        for index, eqn in enumerate(body.eqns):
+            self._apply(eqn, flows.get(index) or self._whole(eqn), values)
+        return [self._read(values, atom, part) for atom, part in zip(body.jaxpr.outvars, wanted)]
+
+    def _whole(self, eqn: JaxprEqn) -> Flow:
+        # In a shard, bodies are traced again too, since their types name the outer mesh.
+        again = self.is_shard and eqn.primitive.name in primitives.RESIZABLE
+        inner: tuple[dict[int, Flow], ...] = tuple({} for _ in bodies(eqn)) if again else ()
+        return Flow((None,) * len(eqn.invars), (None,) * len(eqn.outvars), inner)
+
+
+def _traced_to(body: ClosedJaxpr, caller: JaxprEqn) -> ClosedJaxpr:
+    """The body of a library's custom rule, with the user's line, which only the call has."""
+    if caller.primitive.name not in primitives.CUSTOM_DERIVATIVES or not is_library_function(body):
+        return body
+    line = caller.source_info.traceback
+    eqns = [eqn.replace(source_info=eqn.source_info.replace(traceback=line)) for eqn in body.eqns]
+    return _jax.rebuild(body, eqns)
+
+
+def _widen(eqn: JaxprEqn, operands: list[Any], params: dict[str, Any]) -> None:
+    """Has a narrow sum computed in float32, so that a share neither rounds nor overflows."""
+    wide = accumulator_dtype(eqn.outvars[0], Partial.SUM)
+    if wide == eqn.outvars[0].aval.dtype:
+        return
+    if eqn.primitive.name in primitives.CONTRACTIONS:
+        params["preferred_element_type"] = wide
+    elif eqn.primitive.name == "reduce_sum":
+        operands[0] = lax.convert_element_type(operands[0], wide)
+
+
+def empty_total(var: Var, part: Part) -> Any:
+    """What `Tile.gather` starts from."""
+    aval, dtype = var.aval, accumulator_dtype(var, part)
+    fill: Any = 0
+    if part is Partial.ALL:
+        fill = ~jnp.zeros((), dtype)
+    elif part in (Partial.MAX, Partial.MIN):
+        if jnp.issubdtype(dtype, jnp.inexact):
+            # Some 8-bit floats have no infinity.
+            has_infinity = np.isinf(np.array(np.inf).astype(dtype))
+            highest = np.inf if has_infinity else float(jnp.finfo(dtype).max)
+            limits: Any = (-highest, highest)
+        else:
+            limits = (
+                (False, True)
+                if dtype == jnp.bool_
+                else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+            )
+        fill = limits[part is Partial.MIN]
+    return cast_like(jnp.full(aval.shape, fill, dtype), aval.update(weak_type=False))
+
+
+def restated(graph: Graph, var: Var, value: Any) -> Any:
+    """`value`, with the sharding that the program states for `var`. Tiles don't hand that on."""
+    if (eqn := _constraint_on(graph, var)) is None or eqn.outvars[0].aval.shape != var.aval.shape:
+        return value
+    with _jax.context_of(eqn):
+        return _jax.bind(eqn, [value])[0]
+
+
+def _constraint_on(graph: Graph, atom: Atom) -> JaxprEqn | None:
+    if (index := graph.producer_of(atom)) is None:
+        return None
+    eqn = graph.eqns[index]
+    if eqn.primitive.name in primitives.RESIZABLE:
+        body = Graph(bodies(eqn)[0])
+        return _constraint_on(body, body.outvars[eqn.outvars.index(atom)])
+    return eqn if eqn.primitive.name == "sharding_constraint" else None
+
+
+def derivatives_differ(stretch: Stretch) -> bool:
+    """Whether tiles would be differentiated otherwise than the stretch, and need its derivative.
+
+    They would for a custom rule, which can't be resized, and for ties in a maximum over rows.
+    """
+    custom = any(holds(stretch.graph.eqns[i], primitives.CUSTOM_DERIVATIVES) for i in stretch.flows)
+    return custom or not {Partial.MAX, Partial.MIN}.isdisjoint(stretch.parts.values())
+
+
+def holds_custom_vjp(stretch: Stretch, *beside: int) -> bool:
+    """Whether tiles need a derivative that holds one. JAX fails to batch such a rule."""
+    if not derivatives_differ(stretch):
+        return False
+    eqns = [stretch.graph.eqns[index] for index in (*stretch.flows, *beside)]
+    inner = (each for eqn in eqns for each in purity.contents(eqn, rules=True))
+    return any(eqn.primitive.name in primitives.CUSTOM_VJPS for eqn in inner)
+
+
+def inputs_of(stretch: Stretch) -> list[Var]:
+    return list(dict.fromkeys(var for var, _ in stretch.inputs))
