@@ -66,7 +66,7 @@ class Computation:
         self._target, self._shardings = target, shardings
         self._owner = 0
         self._resharded: dict[tuple[Value, Spec], Value] = {}
-        self._turned: dict[Value, Value] = {}
+        self._factors: dict[tuple[Value, int], Value] = {}
         self._all_reduces: set[Operation] = set()
         self.operations: list[Operation] = []
         self.inputs = [self._value(var) for var in jaxpr.jaxpr.invars]
@@ -83,19 +83,22 @@ class Computation:
         return Value(nbytes(atom) // (shards or self._shardings.shards(atom)), atom)
 
     def _widening(self, atom: Atom) -> int:
-        """By how many times a narrow float grows when it is sent or computed."""
+        """By how many times a narrow float grows when it is sent, or copied for a batch of products."""
         narrow = is_inexact(atom) and self._target.compiler.least_float_bytes
         return max(narrow // atom.aval.dtype.itemsize, 1) if narrow else 1
 
     def _as_factor(self, eqn: JaxprEqn, side: int, value: Value) -> Value:
-        """An operand of a product, in the layout that the product reads."""
+        """An operand of a product, in the width and the layout that the product reads."""
         atom, compiler = eqn.invars[side], self._target.compiler
         turned = compiler.transposes_left_factor and not side and reads_transposed(eqn)
-        if turned and value not in self._turned:
-            [self._turned[value]] = self._add(
-                eqn, Family.INDEXING, [value], [Value(value.nbytes, atom)]
-            )
-        return self._turned[value] if turned else value
+        batched = eqn.primitive.name == "dot_general" and eqn.params["dimension_numbers"][1][side]
+        growth = self._widening(atom) if batched else 1
+        if growth == 1 and not turned:
+            return value
+        if (value, growth) not in self._factors:
+            copy = Value(value.nbytes * growth, atom)
+            [self._factors[value, growth]] = self._add(eqn, Family.INDEXING, [value], [copy])
+        return self._factors[value, growth]
 
     def _add(
         self,
@@ -155,14 +158,28 @@ class Computation:
             family = Family.INDEXING
         results = self._add(eqn, family, operands, eqn.outvars)
         self.operations[-1].flops = effort(eqn)
-        if family is Family.TRANSCENDENTAL:  # If it is stored, that is before it is narrowed again.
-            results[0].nbytes *= self._widening(eqn.outvars[0])
         if rule.exchange:
             sizes = self._shardings.axis_sizes
             share = rule.exchange.sent(math.prod(sizes.get(axis, 1) for axis in axes_of(eqn)))
             own = sum(value.nbytes * self._widening(value.atom) for value in operands)
             self.operations[-1].sent = share * own
+            self._combine()
         return results
+
+    def _combine(self) -> None:
+        """Merges the last collective into one just before it, as XLA does if they are independent."""
+        if len(self.operations) < 2 or not (first := self.operations[-2]).eqn or first.sent is None:
+            return
+        last = self.operations[-1]
+        alike = last.eqn and last.eqn.primitive is first.eqn.primitive
+        if not alike or any(value.producer is first for value in last.operands):
+            return
+        if first.sent + (last.sent or 0) <= self._target.compiler.combined_bytes:
+            first.operands += last.operands
+            first.results += last.results
+            first.sent += last.sent or 0
+            for value in self.operations.pop().results:
+                value.producer = first
 
     def _simplified(self, eqn: JaxprEqn, terms: list[Value]) -> list[Value] | None:
         """A sum as XLA rewrites it. What it stood on is then unused, unless something else reads it."""
@@ -250,9 +267,7 @@ class Computation:
         counts = [
             shardings.count([axis for axes in spec for axis in axes]) for spec in plan.results
         ]
-        batched = eqn.primitive.name == "dot_general" and eqn.params["dimension_numbers"][1][0]
-        growth = self._widening(eqn.outvars[0]) if batched or family is Family.TRANSCENDENTAL else 1
-        made = [Value(growth * nbytes(v) // count, v) for v, count in zip(eqn.outvars, counts)]
+        made = [Value(nbytes(var) // count, var) for var, count in zip(eqn.outvars, counts)]
         results = self._add(eqn, family, operands, made)
         self.operations[-1].flops = effort(eqn) / plan.ways
         for at, (var, spec) in enumerate(zip(eqn.outvars, plan.results)):

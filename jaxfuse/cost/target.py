@@ -30,8 +30,9 @@ class Compiler:
         fuses_into_products: Whether a matrix product reads and writes through a transposition.
         transposes_left_factor: Whether a product copies a left factor that it reads transposed.
         lays_out_inner_convolutions: Whether convolutions get their fast layout in loops and branches.
-        least_float_bytes: Narrower floats are computed and sent in this width.
+        least_float_bytes: Narrower floats are sent in this width.
         rewrites_sums: Whether it merges sums over devices, and scatters one that each needs a part of.
+        combined_bytes: Neighbouring collectives become one until it sends this much.
         contested_copies: It may copy a donated input if nothing orders its update after its readers.
             Some copies lie in other donated buffers. This is the part that doesn't, under the usual
             scheduler and under the frugal one.
@@ -49,6 +50,7 @@ class Compiler:
     lays_out_inner_convolutions: bool = True
     least_float_bytes: int = 1
     rewrites_sums: bool = True
+    combined_bytes: int = 30 << 20
     contested_copies: tuple[float, float] = (0, 0)
     runs_kernels: bool = False
 
@@ -155,7 +157,7 @@ def _gpu(name: str, memory_bytes: int, gb: tuple[float, float], tera: tuple[floa
     )
 
 
-# From NVIDIA's data sheets for the SXM boards. The H100's memory is what its driver reports.
+# NVIDIA's published figures for the SXM boards. The H100's memory is that in `offline`.
 A100 = _gpu("A100", 80 * 10**9, (2039, 300), (312, 156, 19.5, 19.5))
 H100 = _gpu("H100", 84_942_979_072, (3350, 450), (989, 495, 67, 67))
 H200 = _gpu("H200", 141 * 10**9, (4800, 450), (989, 495, 67, 67))

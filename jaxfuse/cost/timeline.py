@@ -104,9 +104,10 @@ def _buffers(kernels: Sequence[Kernel], outputs: Collection[Value]) -> list[Buff
     for at, kernel in reversed(list(enumerate(kernels))):
         placed, is_elementwise = set(), kernel.root.family in _ELEMENTWISE
         for result, source in _overwrites(kernel):
-            source = same.get(source, source)
             # XLA merges the readers of one value into a kernel that can't write over it.
-            dies = last_read.get(source) == at and not (is_elementwise and readers[source] > 1)
+            shared = readers[source] > 1 or source in same
+            source = same.get(source, source)
+            dies = last_read.get(source) == at and not (is_elementwise and shared)
             if dies and result not in placed and source not in handed_on and source not in free:
                 placed.add(result)
                 handed_on.add(source)
