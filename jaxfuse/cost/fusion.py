@@ -4,7 +4,8 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from jaxfuse.cost.operations import Computation, Operation, Value
+from jaxfuse.cost.computation import Computation
+from jaxfuse.cost.operations import Operation, Value
 from jaxfuse.cost.target import Compiler
 from jaxfuse.ir import Family
 

@@ -9,8 +9,9 @@ from jax.sharding import Sharding
 
 from jaxfuse.analysis.shardings import Shardings
 from jaxfuse.cost import ordering
+from jaxfuse.cost.computation import Computation, reused_outputs
 from jaxfuse.cost.fusion import Kernel, fuse, total_bytes
-from jaxfuse.cost.operations import Computation, Value, reused_outputs
+from jaxfuse.cost.operations import Value
 from jaxfuse.cost.target import Target
 from jaxfuse.cost.timeline import Timeline
 from jaxfuse.cost.work import UNKNOWN_TRIPS, seconds_of_work

@@ -29,6 +29,7 @@ class Compiler:
         repeats_dear_work: Whether it fuses a transcendental function into several readers.
         fuses_into_products: Whether a matrix product reads and writes through a transposition.
         transposes_left_factor: Whether a product copies a left factor that it reads transposed.
+        lopsided_factors: From this ratio of sizes on, it pays to swap such factors.
         lays_out_inner_convolutions: Whether convolutions get their fast layout in loops and branches.
         least_float_bytes: Narrower floats are sent in this width.
         rewrites_sums: Whether it merges sums over devices, and scatters one that each needs a part of.
@@ -47,6 +48,7 @@ class Compiler:
     repeats_dear_work: bool = True
     fuses_into_products: bool = True
     transposes_left_factor: bool = False
+    lopsided_factors: int = 8
     lays_out_inner_convolutions: bool = True
     least_float_bytes: int = 1
     rewrites_sums: bool = True
@@ -149,15 +151,15 @@ def _gpu(name: str, memory_bytes: int, gb: tuple[float, float], tera: tuple[floa
         link_bandwidth=gb[1] * _GB,
         product_flops={size: rate * _TERA for size, rate in zip((2, 4, 8), tera)},
         elementwise_flops=tera[3] * _TERA,
-        # Estimates. XLA's own cost model charges 1 us for a launch. A `cond` waits while its
-        # predicate goes to the host, for about as long as an H100 needs for 2**33 FLOPs.
+        # Guesses. A `cond` waits while its predicate goes to the host, for about as long as an
+        # H100 needs for 2**33 FLOPs.
         launch_seconds=1e-6,
         branch_seconds=17e-6,
         collective_seconds=20e-6,
     )
 
 
-# NVIDIA's published figures for the SXM boards. The H100's memory is that in `offline`.
+# The SXM boards. docs/planner.md has each figure's source.
 A100 = _gpu("A100", 80 * 10**9, (2039, 300), (312, 156, 19.5, 19.5))
 H100 = _gpu("H100", 84_942_979_072, (3350, 450), (989, 495, 67, 67))
 H200 = _gpu("H200", 141 * 10**9, (4800, 450), (989, 495, 67, 67))

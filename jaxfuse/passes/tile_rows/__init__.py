@@ -73,8 +73,10 @@ class TileRows(Offering):
 
     def _rewrite(self, terms: Terms, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         ready = descend(jaxpr, with_batching_axes)
-        if terms.target.compiler.transposes_left_factor:
-            ready = descend(ready, with_small_left_factors)
+        if (compiler := terms.target.compiler).transposes_left_factor:
+            ready = descend(
+                ready, functools.partial(with_small_left_factors, compiler.lopsided_factors)
+            )
         tiled = _Tiler(self.tiles, terms, context).tile(ready, Scope())
         return jaxpr if tiled is ready else tiled
 

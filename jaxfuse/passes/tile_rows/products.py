@@ -6,6 +6,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse import _jax
+from jaxfuse.cost.work import reads_transposed
 from jaxfuse.ir import (
     Graph,
     Scope,
@@ -13,15 +14,13 @@ from jaxfuse.ir import (
 )
 from jaxfuse.transforms.splicing import Edit, FlatFunction
 
-_LOPSIDED = 8
 
-
-def with_small_left_factors(jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
+def with_small_left_factors(ratio: int, jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
     """Has each `large.T @ small` computed as `(small.T @ large).T`.
 
     A tile loop then sums the inner product, and the one transposition left comes after the loop.
     """
-    if not (chosen := [index for index, eqn in enumerate(jaxpr.eqns) if _is_lopsided(eqn)]):
+    if not (chosen := [index for index, eqn in enumerate(jaxpr.eqns) if _is_lopsided(eqn, ratio)]):
         return jaxpr
     edit = Edit(Graph(jaxpr))
     for index in chosen:
@@ -30,16 +29,15 @@ def with_small_left_factors(jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
     return edit.finish()
 
 
-def _is_lopsided(eqn: JaxprEqn) -> bool:
+def _is_lopsided(eqn: JaxprEqn, ratio: int) -> bool:
     if eqn.primitive.name != "dot_general" or eqn.params["out_sharding"] is not None:
         return False
-    (contracted, _), (batch, _) = eqn.params["dimension_numbers"]
+    _, (batch, _) = eqn.params["dimension_numbers"]
     left, right = eqn.invars
-    transposed = bool(contracted) and left.aval.ndim - 1 not in contracted
     # A precision is given for each side, or is an algorithm that may treat them differently.
     precision = eqn.params["precision"]
     symmetric = precision is None or (isinstance(precision, tuple) and len({*precision}) == 1)
-    return transposed and symmetric and not batch and size(left) >= _LOPSIDED * size(right)
+    return reads_transposed(eqn) and symmetric and not batch and size(left) >= ratio * size(right)
 
 
 def _turned_round(eqn: JaxprEqn) -> FlatFunction:
