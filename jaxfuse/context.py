@@ -63,7 +63,7 @@ def target_of(context: Context) -> Target:
 
 
 def estimate_in(context: Context, jaxpr: ClosedJaxpr, options: Mapping[str, Any]) -> Estimate:
-    """The cost of the call if it ran `jaxpr`, compiled with these options."""
+    """The cost of the call if it ran `jaxpr`, compiled with these options and the context's own."""
     target = target_of(context)
     return estimate(
         jaxpr,
@@ -71,7 +71,7 @@ def estimate_in(context: Context, jaxpr: ClosedJaxpr, options: Mapping[str, Any]
         devices=len(context.devices or ()) or 1,
         in_shardings=context.in_shardings,
         aliases=context.aliases,
-        frugal=target.compiler.is_frugal(options),
+        frugal=target.compiler.is_frugal({**options, **context.compiler_options}),
     )
 
 

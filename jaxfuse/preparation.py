@@ -98,7 +98,10 @@ class Programs:
         donation = Donation((False,) * len(call.leaves), {})
         if not context.nested:
             donation = plan_donation(call, not finds_nans() and self._donate, self.state_filter)
-        context = dataclasses.replace(context, donated=donation.donated, aliases=donation.aliases)
+        own = dict(call.program.compiler_options)  # They win, so every estimate must know them.
+        context = dataclasses.replace(
+            context, donated=donation.donated, aliases=donation.aliases, compiler_options=own
+        )
         start = Rewritten(call.program.jaxpr)
         if donation.findings:
             start = start.noting("donate", donation.findings)

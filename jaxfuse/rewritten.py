@@ -11,9 +11,9 @@ from jaxfuse.context import Finding
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """The program as one pass left it."""
+    """The program as one pass left it. `section` is the place of that pass's findings."""
 
-    name: str
+    section: int
     jaxpr: ClosedJaxpr
     compiler_options: Mapping[str, Any]
 
@@ -31,11 +31,12 @@ class Rewritten:
     findings: tuple[tuple[str, tuple[Finding, ...]], ...] = ()
     stages: tuple[Stage, ...] = ()
 
-    def after(self, name: str, jaxpr: ClosedJaxpr, options: Mapping[str, Any]) -> "Rewritten":
+    def after(self, jaxpr: ClosedJaxpr, options: Mapping[str, Any]) -> "Rewritten":
+        """With the work of the pass whose findings come next."""
         if jaxpr is self.jaxpr and not options:
             return self
-        stage = Stage(name, jaxpr, {**self.compiler_options, **options})
-        earlier = self.stages[:-1] if self.stages and self.stages[-1].name == name else self.stages
+        stage = Stage(len(self.findings), jaxpr, {**self.compiler_options, **options})
+        earlier = (each for each in self.stages if each.section != stage.section)
         return Rewritten(jaxpr, stage.compiler_options, self.findings, (*earlier, stage))
 
     def noting(self, name: str, findings: Iterable[Finding]) -> "Rewritten":

@@ -8,7 +8,7 @@ Estimates rest on it, and legality never does.
 
 import heapq
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import jax
@@ -37,10 +37,10 @@ def spec_of(partitions: PartitionSpec, rank: int) -> Spec:
 
 def flows_of(eqn: JaxprEqn) -> list[Flow]:
     """The equation's flows. One without a rule is taken to keep the dimensions that all values share."""
-    if flows := rule_for(eqn).flows:
+    if eqn.outvars and (flows := rule_for(eqn).flows):
         return list(flows(eqn))
     shapes = [_shape(atom) for atom in (*eqn.invars, *eqn.outvars)]
-    if len({*filter(None, shapes)}) != 1:
+    if not eqn.outvars or len({*filter(None, shapes)}) != 1:
         return []
     parts = [[axis if shape else None for shape in shapes] for axis in range(len(max(shapes)))]
     return [Flow(tuple(each[: len(eqn.invars)]), tuple(each[len(eqn.invars) :])) for each in parts]
@@ -154,14 +154,13 @@ class Shardings:
 
     def _settle(self, factors: list[_Factor]) -> Iterator[Var]:
         """Hands axes on within one equation, from its largest values first. Yields what changed."""
-        offers = [
-            (size(var), self._specs[var][dim], factor)
-            for factor in factors
-            for var, dim in factor
-            if var in self._specs and self._specs[var][dim]
-        ]
-        for _, axes, factor in sorted(offers, key=lambda offer: -offer[0]):
+        offers: Counter[tuple[int, tuple[AxisName, ...]]] = Counter()
+        for number, factor in enumerate(factors):
             for var, dim in factor:
+                if var in self._specs and (axes := self._specs[var][dim]):
+                    offers[number, axes] = max(offers[number, axes], size(var))
+        for (number, axes), _ in offers.most_common():
+            for var, dim in factors[number]:
                 usable = tuple(axis for axis in axes if axis not in self._manual.get(var, ()))
                 if var not in self._fixed and self._extend(var, dim, usable):
                     yield var

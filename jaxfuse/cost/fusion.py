@@ -4,6 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+from jaxfuse import _jax
 from jaxfuse.cost.computation import Computation
 from jaxfuse.cost.operations import Operation, Value
 from jaxfuse.cost.target import Compiler
@@ -48,8 +49,7 @@ def fuse(computation: Computation, compiler: Compiler) -> tuple[list[Kernel], di
     views: dict[Value, Value] = {}
     kernels = []
     for operation in computation.operations:
-        results = [each for each in operation.results if each in readers or each in returned]
-        if not results and operation.results and not (operation.eqn and operation.eqn.effects):
+        if not _is_used(operation, readers, returned):
             continue
         reads, work = _gather(operation, fused, views)
         if operation.family is Family.RESHAPE and operation.operands[0] not in fused:
@@ -64,13 +64,18 @@ def fuse(computation: Computation, compiler: Compiler) -> tuple[list[Kernel], di
     return kernels, {value: views.get(value, value) for value in computation.outputs}
 
 
+def _is_used(operation: Operation, read: Collection[Value], returned: Collection[Value]) -> bool:
+    if operation.eqn and operation.eqn.effects and _jax.has_side_effects(operation.eqn):
+        return True
+    return any(each in read or each in returned for each in operation.results)
+
+
 def _readers(computation: Computation) -> dict[Value, list[Operation]]:
     """Only those whose work is used."""
     readers: dict[Value, list[Operation]] = defaultdict(list)
     returned = set(computation.outputs)
     for operation in reversed(computation.operations):
-        used = any(each in readers or each in returned for each in operation.results)
-        if used or not operation.results or (operation.eqn and operation.eqn.effects):
+        if _is_used(operation, readers, returned):
             for value in dict.fromkeys(operation.operands):
                 readers[value].append(operation)
     return dict(readers)
@@ -81,7 +86,7 @@ def _wanted_in_memory(
 ) -> set[Value]:
     wanted = set(computation.outputs)
     for operation in reversed(computation.operations):
-        if not any(each in readers or each in wanted for each in operation.results):
+        if not _is_used(operation, readers, wanted):
             continue
         if operation.family is Family.UPDATE:
             wanted.add(operation.operands[0])

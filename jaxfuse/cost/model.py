@@ -144,6 +144,8 @@ class _Model:
             for body in view.branches
         ]
         each = sum((work for work, _ in runs), Work()) * (1 / len(runs))
+        if view.test:
+            each += self.run(Computation(view.test, self.target, self.shardings), {}, False)[0]
         steering = self.target.launch_seconds if view.trips and loop else self.target.branch_seconds
         work = (each + Work(steering)) * (UNKNOWN_TRIPS if view.trips is None else view.trips)
         if view.trips is None:

@@ -35,7 +35,7 @@ def whole(eqn: JaxprEqn) -> Partition:
 def partition(eqn: JaxprEqn, shardings: Shardings) -> Partition | None:
     """Each mesh axis splits the dimension along which it already splits the most data."""
     atoms = (*eqn.invars, *eqn.outvars)
-    if not any(shardings[atom] for atom in atoms):
+    if not eqn.outvars or not any(shardings[atom] for atom in atoms):
         return None
     flows = flows_of(eqn)
     votes: Counter[tuple[AxisName, int]] = Counter()
@@ -52,10 +52,11 @@ def partition(eqn: JaxprEqn, shardings: Shardings) -> Partition | None:
             own = Flow((dim, *[None] * (len(eqn.invars) - 1)), (Partial.SUM if picks else dim,))
             chosen |= {axis: own for axis in axes if axis not in chosen}
 
+    parts = {axis: (*flow.operands, *flow.results) for axis, flow in chosen.items()}
+
     def spec_at(position: int, atom: Atom) -> Spec:
-        parts = {axis: (*flow.operands, *flow.results)[position] for axis, flow in chosen.items()}
         dims = range(len(getattr(atom.aval, "shape", ())))
-        return tuple(tuple(axis for axis, part in parts.items() if part == dim) for dim in dims)
+        return tuple(tuple(axis for axis in parts if parts[axis][position] == dim) for dim in dims)
 
     specs = [spec_at(position, atom) for position, atom in enumerate(atoms)]
     summed = tuple(axis for axis, flow in chosen.items() if isinstance(flow.results[0], Partial))

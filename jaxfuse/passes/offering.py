@@ -11,6 +11,8 @@ from jaxfuse.context import Context, Pass
 from jaxfuse.cost import Estimate, Target
 
 T = TypeVar("T")
+# How each finding begins that stands only while the frugal scheduler is asked for.
+SCHEDULES = "XLA schedules for memory"
 # Returns its jaxpr for no change. It reports to the context, and may ask it for compiler options.
 Rewrite = Callable[[ClosedJaxpr, Context], ClosedJaxpr]
 

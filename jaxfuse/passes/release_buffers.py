@@ -27,7 +27,7 @@ from jaxfuse.ir import (
     primitives,
     variables,
 )
-from jaxfuse.passes.offering import Offering, Option, Terms
+from jaxfuse.passes.offering import SCHEDULES, Offering, Option, Terms
 from jaxfuse.transforms.splicing import Edit, barrier
 
 # A buffer is worth a barrier if it is at least this part of the largest.
@@ -79,7 +79,7 @@ class ReleaseBuffers(Offering):
     ) -> ClosedJaxpr:
         if wanted:
             context.compiler_options.update(wanted)
-            context.applied("XLA schedules for memory rather than for overlap")
+            context.applied(f"{SCHEDULES} rather than for overlap")
 
         def fence(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
             ordered = Graph(_jax.rebuild(body, [body.eqns[i] for i in frugal_order(Graph(body))]))

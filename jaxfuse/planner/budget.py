@@ -1,5 +1,6 @@
 """Every judgement of what is worth what. The passes hold none."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -77,10 +78,10 @@ class Budget(Terms):
         most = (1 + growth) * self.estimate(self._original).peak_bytes + _NOISE_BYTES
         if after.peak_bytes > max(most, before.peak_bytes):
             return f"would raise peak memory by more than {growth:.0%}"
-        if after.open_seconds > before.open_seconds:
+        if _exceeds(after.open_seconds, before.open_seconds):
             return "would add work to a loop of unknown length"
         if option.aim != "memory":
-            return "would save no time" if after.seconds > before.seconds else None
+            return "would save no time" if _exceeds(after.seconds, before.seconds) else None
         saved = before.temporary_bytes - after.temporary_bytes
         if not self.is_worth_saving(before.temporary_bytes, saved):
             return "would save too little memory"
@@ -114,6 +115,10 @@ class _Forced(Terms):
 
     def pick(self, choices: Sequence[T], scores: Sequence[float]) -> T:
         return _first_within(_TIE_IF_FORCED, choices, scores)
+
+
+def _exceeds(seconds: float, other: float) -> bool:
+    return seconds > other and not math.isclose(seconds, other)
 
 
 def _first_within(tie: float, choices: Sequence[T], scores: Sequence[float]) -> T:

@@ -9,6 +9,7 @@ from jaxfuse.context import Context, Pass, estimate_in, target_of
 from jaxfuse.cost import Estimate
 from jaxfuse.ir import Form, form_of, inline_calls, walk
 from jaxfuse.passes import ChainUpdates, ReleaseBuffers, SelectToCond, TileRows
+from jaxfuse.passes.offering import SCHEDULES
 from jaxfuse.passes.recompute import MOST_EFFORT, Recompute
 from jaxfuse.planner.search import plan
 from jaxfuse.rewritten import Rewritten
@@ -61,7 +62,11 @@ class Recipes:
             # XLA's memory-saving scheduler puts weight gradients off, which keeps every copy alive.
             frugal = target_of(self._context).compiler.frugal_options
             options = {k: v for k, v in start.compiler_options.items() if k not in frugal}
-            start = dataclasses.replace(start, compiler_options=options)
+            findings = tuple(
+                (name, tuple(each for each in found if not each.message.startswith(SCHEDULES)))
+                for name, found in start.findings
+            )
+            start = dataclasses.replace(start, compiler_options=options, findings=findings)
             passes = (Recompute(recipe.effort),)
         # A pass that failed has warned once, and is not tried again.
         working = [each for each in passes if type(each).__name__ not in self._failed]

@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse import _jax
 from jaxfuse.context import Context, Finding, Pass
@@ -51,7 +51,13 @@ def plan(start: Rewritten, passes: Iterable[Pass], context: Context, strict: boo
 
 def run_alone(offering: Offering, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
     """A built-in pass under the public protocol."""
-    search = _Search(Rewritten(flat := inline_calls(jaxpr)), context)
+    if reason := out_of_reach(jaxpr):
+        context.declined(reason)
+        return jaxpr
+    own = context
+    if context.donated and len(context.donated) != len(jaxpr.in_avals):  # It is a part of the step.
+        own = dataclasses.replace(context, in_shardings=(), donated=(), aliases={})
+    search = _Search(Rewritten(flat := inline_calls(jaxpr)), own)
     search.offer_options(offering)
     best = search.best().rewritten
     context.compiler_options.update(best.compiler_options)
@@ -113,7 +119,7 @@ class _Search:
             return [_noting(version, each, asked.findings)]
         if each.is_forced:
             return [self._apply(version, each, options[0].rewrite, asked.findings)]
-        taken, declined = list[_Version](), list[list[Finding]]()
+        taken, declined = list[_Version](), list[tuple[list[Finding], list[Finding]]]()
         for option in options:
             new = self._apply(version, each, option.rewrite, asked.findings, option)
             if _is_same(new, version):
@@ -124,23 +130,40 @@ class _Search:
                 taken.append(new)
         if taken:
             lost = _declined(options[0], "would keep a later pass from gaining more", taken[0])
-            return [self._ranked(taken)[0], _noting(version, each, [*asked.findings, *lost])]
-        found = [*asked.findings, *declined[0]]
-        return [self._in_parts(version, each, options[0], found)]
+            return [
+                self._ranked(taken)[0],
+                _noting(version, each, [*asked.findings, *lost[0], *lost[1]]),
+            ]
+        reasons, found = declined[0]
+        if len(parts := options[0].parts()) > 1:
+            version, reasons = self._in_parts(version, each, options[0], parts)
+        return [_noting(version, each, [*asked.findings, *reasons, *found])]
 
     def _in_parts(
-        self, start: _Version, each: Offering, option: Option, found: list[Finding]
-    ) -> _Version:
+        self,
+        start: _Version,
+        each: Offering,
+        option: Option,
+        parts: Sequence[tuple[Rewrite, JaxprEqn]],
+    ) -> tuple[_Version, list[Finding]]:
         """Takes as many pieces of an option as the budget allows."""
-        version, kept, parts = start, list[Finding](), option.parts()
-        for rewrite, eqn in parts[:_MOST_PARTS] if len(parts) > 1 else ():
-            new = self._apply(version, each, rewrite, option=option)
-            if not _is_same(new, version) and not self._objection(option, version, new):
-                kept += [f for f in new.rewritten.findings[-1][1] if f.kind == "applied"]
-                found = [f for f in found if f.line != user_line(eqn) or f.hint != option.hint]
-                bare = dataclasses.replace(new.rewritten, findings=start.rewritten.findings)
-                version = dataclasses.replace(new, rewritten=bare)
-        return _noting(version, each, [*kept, *found])
+        version, found = start, []
+        for number, (rewrite, eqn) in enumerate(parts):
+            objection: str | None = f"was tried in no more than {_MOST_PARTS} places"
+            if number < _MOST_PARTS:
+                new = self._apply(version, each, rewrite, option=option)
+                objection = self._objection(option, version, new)
+            if objection:
+                found.append(
+                    Finding("declined", f"{option.name} {objection}", user_line(eqn), option.hint)
+                )
+                continue
+            found += [
+                finding for finding in new.rewritten.findings[-1][1] if finding.kind == "applied"
+            ]
+            bare = dataclasses.replace(new.rewritten, findings=start.rewritten.findings)
+            version = dataclasses.replace(new, rewritten=bare)
+        return version, found
 
     def _apply(
         self,
@@ -155,9 +178,7 @@ class _Search:
         if jaxpr is not old.jaxpr:
             check_rewrite(jaxpr, old.jaxpr)
         name = type(each).__name__
-        new = old.after(name, jaxpr, context.compiler_options).noting(
-            name, [*found, *context.findings]
-        )
+        new = old.after(jaxpr, context.compiler_options).noting(name, [*found, *context.findings])
         skips = jaxpr is not old.jaxpr and option is not None and option.aim == "skipping"
         return _Version(new, version.skips_work or skips)
 
@@ -195,10 +216,12 @@ def _is_same(first: _Version, second: _Version) -> bool:
     return one.jaxpr is other.jaxpr and one.compiler_options == other.compiler_options
 
 
-def _declined(option: Option, objection: str, trial: _Version) -> list[Finding]:
-    """What the trial declined itself, and the planner's reason at each line that it changed."""
+def _declined(
+    option: Option, objection: str, trial: _Version
+) -> tuple[list[Finding], list[Finding]]:
+    """The planner's reason at each line that the trial changed, and what it declined itself."""
     found = trial.rewritten.findings[-1][1]
     lines = dict.fromkeys(each.line for each in found if each.kind == "applied" and each.line)
     reason = f"{option.name} {objection} (estimated)"
     own = [Finding("declined", reason, line, option.hint) for line in lines or [None]]
-    return [*own, *(each for each in found if each.kind == "declined")]
+    return own, [each for each in found if each.kind == "declined"]

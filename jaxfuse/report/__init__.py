@@ -51,18 +51,16 @@ def build_report(call: Call, program: Program, rewritten: Rewritten, context: Co
     baseline = dataclasses.replace(call.program, donated=program.donated)
     estimates: list[Estimate] = []
     if not out_of_reach(program.jaxpr):
-        # The user's own options win, and hold for `jit` too.
-        own = dict(call.program.compiler_options)
         stages = [(baseline.jaxpr, {}), *((s.jaxpr, s.compiler_options) for s in rewritten.stages)]
-        estimates = [estimate_in(context, inline_calls(j), {**asked, **own}) for j, asked in stages]
+        estimates = [estimate_in(context, inline_calls(jaxpr), asked) for jaxpr, asked in stages]
     jit = side(call, baseline, estimates[0] if estimates else None)
     fuse = side(call, program, estimates[-1] if estimates else None)
-    names = [stage.name for stage in rewritten.stages]
-    gained = list(zip(names, gains(estimates, jit.figures, fuse.figures)))
-    sections = []
-    for name, findings in rewritten.findings:
-        acted = gained and gained[0][0] == name
-        sections.append(section(name, [*findings, gained.pop(0)[1]] if acted else findings))
+    gained = zip(rewritten.stages, gains(estimates, jit.figures, fuse.figures))
+    notes = {stage.section: [note] for stage, note in gained}
+    sections = [
+        section(name, [*found, *notes.get(at, ())])
+        for at, (name, found) in enumerate(rewritten.findings)
+    ]
     data = ReportData(
         function=call.name,
         platform=context.platform,

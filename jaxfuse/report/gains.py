@@ -7,8 +7,8 @@ from jaxfuse.context import Finding
 from jaxfuse.cost import Estimate
 from jaxfuse.cost.compiled import Figures
 
-# A peak within this part of another is the same.
-_SAME = 0.01
+# Ratios of peaks that differ by so little are the same, and by so much are far apart.
+_SAME, _FAR = 0.01, 0.15
 
 
 def gains(
@@ -16,17 +16,16 @@ def gains(
 ) -> Iterator[Finding]:
     """One finding for each estimate after the first, which is that of `jit`'s program."""
     compiled = fuse.peak_bytes / max(jit.peak_bytes, 1) if jit and fuse else None
+    whole = _ratio(estimates[-1].peak_bytes, estimates[0].peak_bytes) if estimates else 1
     for before, after in pairwise(estimates):
         time = f"estimated to take {_ratio(after.seconds, before.seconds):.2f}x the time"
         peak = _ratio(after.peak_bytes, before.peak_bytes)
-        if (
-            compiled is not None
-            and compiled > 1 - _SAME
-            and (peak < 1 - _SAME or compiled > 1 + _SAME)
-        ):
-            memory = f". No memory is saved: the compiled peak is {compiled:.2f}x jit's"
-        else:
-            memory = f", in {peak:.2f}x the peak"
+        memory = f", in {peak:.2f}x the peak"
+        if compiled is not None and compiled > 1 - _SAME:
+            if peak < 1 - _SAME or compiled > 1 + _SAME:
+                memory = f". No memory is saved: the compiled peak is {compiled:.2f}x jit's"
+        elif compiled is not None and compiled > whole + _FAR:
+            memory += f". The compiled programs show less: {compiled:.2f}x for all passes together"
         yield Finding("applied", time + memory)
 
 

@@ -138,3 +138,13 @@ def test_tiles_are_offered_by_the_record_and_not_by_the_platform(monkeypatch):
     roomy = dataclasses.replace(CPU, resident_bytes=np.inf)
     monkeypatch.setattr("jaxfuse.cost.target.CPU", roomy)
     assert jaxfuse.TileRows().run(jaxpr, jaxfuse.Context("cpu", (jax.devices()[0],))) is jaxpr
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [lambda x: jax.debug.callback(lambda *_: None, x, x + 1), lambda x: [*x[:0]]],
+    ids=["callback", "nothing to unstack"],
+)
+def test_an_equation_without_results(mesh, fun):
+    x = workloads.place(shaped(8, 4), mesh, P("d"))
+    assert "peak memory" in str(jaxfuse.fuse(lambda x: (fun(x), x + 1), strict=True).explain(x))

@@ -40,6 +40,7 @@ def test_the_scheduler_saves_memory_where_gradients_dominate_unless_the_user_cho
     own = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_CONCURRENCY_OPTIMIZED"}
     fused = jaxfuse.fuse(step, passes=[ReleaseBuffers()], donate=True, compiler_options=own)
     assert temporary_bytes(fused.lower(*args).compile()) == theirs
+    assert "schedules" not in messages(fused, *args, kind="applied")
 
 
 def test_it_is_not_used_where_it_would_keep_recomputed_values():

@@ -112,3 +112,35 @@ def test_the_default_does_not_tile_a_loop_of_unknown_length():
     fused = jaxfuse.fuse(solver, strict=True)
     assert fused.lower(*args).as_text() == jax.jit(solver).lower(*args).as_text()
     assert "unknown length" in messages(fused, *args, kind="declined")
+
+
+def test_each_predicate_that_is_left_is_reported():
+    def fun(xs, w, flags):
+        gated = lambda flag: sum(jnp.where(flag, x @ w, 0).max(1).sum() for x in xs)
+        return [gated(flag) for flag in flags]
+
+    args = [shaped(4096, 1024)] * 8, shaped(1024, 32768), [True] * 10
+    jaxfuse.SelectToCond().run(jax.make_jaxpr(fun)(*args), context := jaxfuse.Context("gpu"))
+    assert [each.kind for each in context.findings] == ["declined"] * 10
+
+
+def test_a_gain_is_credited_to_the_pass_that_made_it():
+    passes = [jaxfuse.TileRows(), jaxfuse.TileRows(4)]
+    fused = jaxfuse.fuse(lambda x: jnp.tanh(x @ normal(4, 64)).sum(), passes=passes)
+    sections = fused.explain(normal(8, 4)).to_dict()["passes"]
+    assert ["estimated to take" in str(each) for each in sections] == [False, True]
+
+
+def test_a_pass_of_ones_own_may_run_a_built_in_one_on_a_body():
+    class OnBodies:
+        def run(self, jaxpr, context):
+            [loop] = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "scan"]
+            jaxfuse.TileRows(2).run(loop.params["jaxpr"], context)
+            return jaxpr
+
+    def step(state):
+        trip = lambda x, _: (jnp.tanh(x @ x.T) @ x, None)
+        return [*(2 * each for each in state[:-1]), lax.scan(trip, state[-1], length=2)[0]]
+
+    fused = jaxfuse.fuse(step, passes=[OnBodies()], donate=True, strict=True)
+    assert "tiles" in messages(fused, [shaped(16, 4)] * 4, kind="applied")

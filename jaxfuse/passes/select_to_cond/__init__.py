@@ -17,7 +17,7 @@ from jaxfuse.arguments import check_choice
 from jaxfuse.context import Context, Pass
 from jaxfuse.ir import Form, Graph, Scope, descend, form_of
 from jaxfuse.ir.inlining import map_bodies
-from jaxfuse.passes.offering import Offering, Option, Rewrite, Terms
+from jaxfuse.passes.offering import SCHEDULES, Offering, Option, Rewrite, Terms
 from jaxfuse.passes.select_to_cond.legality import FORCE, describe
 from jaxfuse.passes.select_to_cond.planning import Move, plan
 from jaxfuse.passes.select_to_cond.rewriting import resolve_constant_conds, rewrite
@@ -62,7 +62,7 @@ class SelectToCond(Offering):
         # A branch gets all its operands at once, so a breadth-first scheduler starts on all of them.
         def move_all_and_take_turns(jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
             context.compiler_options.update(terms.target.compiler.frugal_options)
-            context.applied("XLA schedules for memory, so that the work in a cond takes turns")
+            context.applied(f"{SCHEDULES}, so that the work in a cond takes turns")
             return move_all(jaxpr, context)
 
         def one_by_one() -> list[tuple[Rewrite, JaxprEqn]]:
