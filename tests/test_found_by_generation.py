@@ -138,3 +138,15 @@ def test_a_block_that_hands_on_a_varying_input_where_nothing_is_checked():
     with jax.set_mesh(jax.make_mesh((2, 2), ("d", "m"), (jax.sharding.AxisType.Auto,) * 2)):
         args = X, jnp.array([True, False])
         assert_same(mapped(jaxfuse.conditional_block)(*args), mapped(where)(*args))
+
+
+def test_a_block_that_communicates_under_a_vmap_over_another_mesh_axis():
+    mesh = jax.make_mesh((2, 2), ("d", "m"), (jax.sharding.AxisType.Auto,) * 2)
+    swap = lambda x: lax.ppermute(x, "d", [(0, 1), (1, 0)])
+
+    def rows(gate):
+        mapped = jax.shard_map(gate, mesh=mesh, in_specs=(P(), P("d")), out_specs=P("d"))
+        return jax.jit(jax.vmap(mapped, spmd_axis_name="m"))(jnp.array([True, False]), normal(2, 4))
+
+    block = rows(lambda flag, x: jaxfuse.conditional_block(flag, swap, x))
+    assert_same(block, rows(lambda flag, x: jnp.where(flag, swap(x), 0)))

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from jaxfuse import _jax
 from jaxfuse._jax import Axes
-from jaxfuse._jax.casts import cast_like, vary
+from jaxfuse._jax.casts import cast_like, retype
 from jaxfuse.analysis import purity
 from jaxfuse.analysis.derivatives import has_linear_vjp
 from jaxfuse.analysis.uniformity import awaited_axes, may_differ_over
@@ -104,9 +104,12 @@ def run_together(pred: Any, sides: Sequence[ClosedJaxpr], recomputes: bool) -> l
 
 def _anywhere(wanted: Any, axes: Axes) -> Any:
     with jax.named_scope(_AGREEING):
-        votes = vary(
-            wanted.astype(jnp.int32), axes & {*jax.sharding.get_abstract_mesh().manual_axes}
-        )
+        votes = wanted.astype(jnp.int32)
+        if _jax.checks_varying_axes():
+            manual = axes.intersection(jax.sharding.get_abstract_mesh().manual_axes)
+            votes = retype(votes, manual, manual)
+            # An axis that its type still lacks holds the rows of a `vmap`, which run both sides.
+            axes -= manual - _jax.varying_axes(jax.typeof(votes))
         return lax.pmax(votes, tuple(sorted(axes, key=str))).astype(bool)
 
 

@@ -159,9 +159,15 @@ class _Model:
         if root.sent is not None:
             seconds = target.collective_seconds + root.sent / target.link_bandwidth
             return Work(seconds if root.sent else 0, bytes_sent=root.sent)
-        moved = sum(kernel.reads.values()) + total_bytes(root.results)
+        touched = [*kernel.reads.items(), *((value, value.nbytes) for value in root.results)]
+        moved = sum(
+            count * target.share_from_memory(value.nbytes if value.producer else None)
+            for value, count in touched
+        )
         if root.family is Family.UPDATE:  # It touches only the part that it writes.
-            moved = 2 * (moved - 2 * root.results[0].nbytes)
+            moved = 2 * sum(
+                count for value, count in kernel.reads.items() if value is not kernel.sources[0]
+            )
         computing = kernel.flops / target.elementwise_flops
         if root.eqn and root.flops:
             computing += seconds_of_work(root.eqn, root.flops, target)

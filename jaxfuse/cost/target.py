@@ -13,6 +13,7 @@ import jax
 from jaxfuse import _jax
 
 _GB, _TERA = 1e9, 1e12
+_SHARE_IF_CACHED = 0.5  # A guess.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Target:
         collective_seconds: What a collective takes however little it sends.
         resident_bytes: The temporaries that cost no time. Memory beyond is mapped anew on each call.
         mapping_bandwidth: The bytes of that memory that can be mapped.
+        cache_bytes: A temporary up to this size is likely to be in a cache.
         wake_seconds: What a kernel that is shared among threads takes on top.
         free_flops_per_byte: Work this cheap is done again sooner than its result is stored and read.
         launch_bound_elements: Up to here, updating an array takes less time than a launch does.
@@ -94,6 +96,7 @@ class Target:
     collective_seconds: float
     resident_bytes: float = math.inf
     mapping_bandwidth: float = math.inf
+    cache_bytes: int = 8 << 20
     wake_seconds: float = 0
     free_flops_per_byte: float = 8
     launch_bound_elements: int = 2**16
@@ -101,6 +104,11 @@ class Target:
 
     def product_rate(self, itemsize: int) -> float:
         return self.product_flops[min(max(itemsize, 2), 8)]
+
+    def share_from_memory(self, temporary_bytes: int | None) -> float:
+        """What reading or writing a value costs, as a part of the usual. An input has `None`."""
+        fits = temporary_bytes is not None and temporary_bytes <= self.cache_bytes
+        return _SHARE_IF_CACHED if fits else 1
 
     def seconds_to_hold(self, temporary_bytes: float) -> float:
         return max(temporary_bytes - self.resident_bytes, 0) / self.mapping_bandwidth

@@ -90,7 +90,7 @@ def _either(f, h, s):
 
 def _blend(flag, result, h, s):
     keep = flag.astype(h.dtype)
-    return keep * result + (1 - keep) * h
+    return keep * result + (1 - keep) * _kept_if(~flag, lambda h, _: h, h, s)
 
 
 def _averaged(flag, result, h, s):
