@@ -150,3 +150,19 @@ def test_a_block_that_communicates_under_a_vmap_over_another_mesh_axis():
 
     block = rows(lambda flag, x: jaxfuse.conditional_block(flag, swap, x))
     assert_same(block, rows(lambda flag, x: jnp.where(flag, swap(x), 0)))
+
+
+def test_the_effect_of_a_rule_keeps_its_place_under_an_outer_gradient():
+    seen = []
+    note = lambda tag, value: jax.debug.callback(lambda _: seen.append(tag), value, ordered=True)
+    noting = jax.custom_jvp(jnp.sin)
+    noting.defjvp(lambda x, dx: (note("rule", *x), (jnp.sin(*x), jnp.cos(*x) * dx[0]))[1])
+
+    def step(w, x):
+        hidden = x @ w
+        note("step", hidden)
+        return noting(jnp.tanh(hidden)).sum()
+
+    outer_gradient(jaxfuse.fuse(step, passes=[jaxfuse.TileRows(2)], strict=True))(W, X)
+    jax.effects_barrier()
+    assert seen == ["step", "rule"]

@@ -17,6 +17,7 @@ from jaxfuse._jax import AxisName
 from jaxfuse._jax.casts import zeros
 from jaxfuse.ir import (
     Kind,
+    bodies,
     inline_calls,
     primitives,
     rule_for,
@@ -64,6 +65,16 @@ def impurity(eqn: JaxprEqn, rules: bool = False) -> JaxprEqn | None:
 
 def is_pure_and_local(eqn: JaxprEqn, rules: bool = False) -> bool:
     return all(kind(each) is Kind.PURE for each in contents(eqn, rules))
+
+
+def unordered_effect(jaxpr: ClosedJaxpr) -> JaxprEqn | None:
+    """An equation whose custom rule has an effect that nothing orders against another in the jaxpr."""
+    effectful = [eqn for eqn in jaxpr.eqns if first_of(eqn, Kind.EFFECT, rules=True)]
+    hidden = (eqn for eqn in effectful if not _jax.has_side_effects(eqn))
+    if len(effectful) > 1 and (found := next(hidden, None)):
+        return found
+    inner = (unordered_effect(body) for eqn in effectful for body in bodies(eqn))
+    return next(filter(None, inner), None)
 
 
 def collectives(eqn: JaxprEqn, rules: bool = False) -> list[JaxprEqn]:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse import _jax
+from jaxfuse.analysis.purity import unordered_effect
 from jaxfuse.context import Context, Finding, Pass
 from jaxfuse.cost import Estimate
 from jaxfuse.ir import inline_calls, user_line
@@ -25,6 +26,10 @@ from jaxfuse.transforms.convolutions import with_fast_convolutions
 
 # Each version costs the later passes another walk over the program, and so does each part.
 _MOST_VERSIONS, _MOST_PARTS = 2, 8
+_UNORDERED = (
+    "a gradient may be taken outside, and the effect in a custom rule could then change places "
+    "with another"
+)
 
 
 def plan(start: Rewritten, passes: Iterable[Pass], context: Context, strict: bool) -> Rewritten:
@@ -177,6 +182,8 @@ class _Search:
         jaxpr = rewrite(old.jaxpr, context)
         if jaxpr is not old.jaxpr:
             check_rewrite(jaxpr, old.jaxpr)
+            if _is_built_in(each) and context.nested and (eqn := unordered_effect(old.jaxpr)):
+                return _noting(version, each, [Finding("declined", _UNORDERED, user_line(eqn))])
         name = type(each).__name__
         new = old.after(jaxpr, context.compiler_options).noting(name, [*found, *context.findings])
         skips = jaxpr is not old.jaxpr and option is not None and option.aim == "skipping"

@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
-from jaxfuse._jax.casts import cast_like
+from jaxfuse._jax.casts import cast_like, retype, zeros
 from jaxfuse.analysis import purity
 from jaxfuse.analysis.rows import shifted
 from jaxfuse.analysis.stretches import Stretch, accumulator_dtype
@@ -66,14 +66,18 @@ class Tile:
 
     def gather(self, total: Any, value: Any, part: Part) -> Any:
         """`total`, which holds the tiles before this one, with this tile's `value` in it."""
-        if isinstance(part, Partial):
-            return COMBINE[part](total, value.astype(total.dtype))
         if part is None:
             return value
-        start = self.start * (total.shape[part] // self.rows)
-        return lax.dynamic_update_slice_in_dim(
-            total, value, start, part, allow_negative_indices=False
-        )
+        if isinstance(part, Partial):
+            new = COMBINE[part](total, value.astype(total.dtype))
+        else:
+            start = self.start * (total.shape[part] // self.rows)
+            new = lax.dynamic_update_slice_in_dim(
+                total, value, start, part, allow_negative_indices=False
+            )
+        # Where nothing checks varying axes, JAX drops them from a result, but a loop needs them kept.
+        axes = _jax.varying_axes(jax.typeof(total))
+        return new if _jax.checks_varying_axes() else retype(new, axes, axes)
 
     def run(self, stretch: Stretch, operands: Sequence[Any]) -> Iterator[Any]:
         """From the tile's part of each of the stretch's inputs, its part of each output.
@@ -198,6 +202,8 @@ def _widen(eqn: JaxprEqn, operands: list[Any], params: dict[str, Any]) -> None:
 def empty_total(var: Var, part: Part) -> Any:
     """What `Tile.gather` starts from."""
     aval, dtype = var.aval, accumulator_dtype(var, part)
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+        return zeros(aval)
     fill: Any = 0
     if part is Partial.ALL:
         fill = ~jnp.zeros((), dtype)
