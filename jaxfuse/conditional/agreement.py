@@ -31,7 +31,6 @@ from jaxfuse.transforms.switch import guard, joined, select
 
 # Marks the collective of a block inside another, which is no mistake of the user's.
 _AGREEING = "agree_on_pred"
-_NO_GRADIENT = frozenset({"pmax", "pmin"})
 
 
 def check_divergence(pred: Any, side: ClosedJaxpr) -> None:
@@ -118,8 +117,7 @@ def _for_all(side: ClosedJaxpr, wanted: Any) -> FlatFunction:
     """The side as those run it who may not want it. They have no effects."""
     body = jaxpr_as_fun(_with_effects_gated(inline_calls(opened(side)), wanted))
     inputs = [*side.consts, wanted]
-    sends_gradient = any(e.primitive.name not in _NO_GRADIENT for e in _collectives(side, wanted))
-    if sends_gradient or _needs_whole_cotangent(side, wanted):
+    if _collectives(side, wanted) or _needs_whole_cotangent(side, wanted):
         return lambda: body(*inputs)  # What they send has a gradient, so it can't be guarded.
     axes = divergent_axes(wanted)
     return lambda: on_its_own(body, inputs, axes)(*guard(wanted, vary_operands(inputs, axes)))

@@ -157,7 +157,9 @@ class _Comparison:
         if self.variant == "plain" and self.program.has(SPECIAL) and self.program.has(GATES):
             yield "spared"
         # With a batched predicate a `cond` batches the key, which changes what these two draw.
-        if self.variant == "cond" and self.program.key.endswith("rbg"):
+        # And a block that communicates is documented to have the gradient of a `where`.
+        batched = self.program.key.endswith("rbg") or self.program.has(COLLECTIVES)
+        if self.variant == "cond" and batched:
             yield "where"
         if self.variant != "plain" and self.program.has(COLLECTIVES):
             yield "open"
