@@ -4,6 +4,7 @@ import jax
 import jax.experimental
 import jax.numpy as jnp
 import pytest
+from generated import rules
 from helpers import assert_same, normal
 from jax import P, lax
 
@@ -166,3 +167,11 @@ def test_the_effect_of_a_rule_keeps_its_place_under_an_outer_gradient():
     outer_gradient(jaxfuse.fuse(step, passes=[jaxfuse.TileRows(2)], strict=True))(W, X)
     jax.effects_barrier()
     assert seen == ["step", "rule"]
+
+
+def test_a_row_that_skips_a_block_gives_a_quantized_operand_no_gradient():
+    body = lambda packed: rules.decayed(rules.unpack(packed))
+    row = lambda flag, x: jaxfuse.conditional_block(flag, body, rules.pack(x))
+    flags = jnp.array([True, False, True, False])
+    gradient = jax.jit(jax.grad(lambda x: jax.vmap(row)(flags, x).sum()))(X)
+    assert gradient[flags].all() and not gradient[~flags].any()

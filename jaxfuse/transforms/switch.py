@@ -329,9 +329,16 @@ def select(pred: Any, on_false: Any, on_true: Any) -> Any:
 def guard(taken: Any, operands: Sequence[Any]) -> list[Any]:
     """The operands, with no derivative unless `taken` holds."""
     return [
-        select(taken, lax.stop_gradient(x), x) if _jax.has_tangent(jax.typeof(x)) else x
-        for x in operands
+        select(taken, _frozen(x), x) if _jax.has_tangent(jax.typeof(x)) else x for x in operands
     ]
+
+
+def _frozen(value: Any) -> Any:
+    """`lax.stop_gradient` lets the gradient of a quantized value through."""
+    if not jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.extended):
+        return lax.stop_gradient(value)
+    without_tangents = lambda args, moved, tangents: (list(args), [False])
+    return with_jvp(lambda x: [x], without_tangents)(value)[0]
 
 
 switch_p = _jax.variant_of(primitives.cond_p, "derivative", batch=_batch)

@@ -158,7 +158,9 @@ class _Comparison:
             yield "spared"
         # With a batched predicate a `cond` batches the key, which changes what these two draw.
         # And a block that communicates is documented to have the gradient of a `where`.
-        batched = self.program.key.endswith("rbg") or self.program.has(COLLECTIVES)
+        # A batched `cond` also lets the gradient of a quantized operand reach rows that skip it.
+        packed = {name for name in BLOCKS if "packed" in name}
+        batched = self.program.key.endswith("rbg") or self.program.has({*COLLECTIVES, *packed})
         if self.variant == "cond" and batched:
             yield "where"
         if self.variant != "plain" and self.program.has(COLLECTIVES):
