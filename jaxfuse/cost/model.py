@@ -120,6 +120,7 @@ class _Model:
                 own = self._work(kernel)
             work, kernel.launches = work + own, own.launches
         graph = ordering.Dependencies(kernels, overwrites)
+        work += Work(self.target.collective_seconds * _rounds_of_collectives(graph))
         if self.frugal:
             order = ordering.depth_first(graph)
         elif self.target.compiler.breadth_first:
@@ -157,8 +158,7 @@ class _Model:
         if root.family is Family.IDENTITY:
             return Work()
         if root.sent is not None:
-            seconds = target.collective_seconds + root.sent / target.link_bandwidth
-            return Work(seconds if root.sent else 0, bytes_sent=root.sent)
+            return Work(root.sent / target.link_bandwidth, bytes_sent=root.sent)
         touched = [*kernel.reads.items(), *((value, value.nbytes) for value in root.results)]
         moved = sum(
             count * target.share_from_memory(value.nbytes if value.producer else None)
@@ -174,3 +174,11 @@ class _Model:
         busy = max(computing, moved / target.bandwidth)
         seconds = target.launch_seconds + busy + min(busy, target.wake_seconds)
         return Work(seconds, kernel.flops + root.flops, launches=1)
+
+
+def _rounds_of_collectives(graph: ordering.Dependencies) -> int:
+    """The longest chain of them. XLA combines those that don't wait for each other."""
+    rounds: list[int] = []
+    for kernel, before in zip(graph.kernels, graph.before):
+        rounds.append(bool(kernel.root.sent) + max((rounds[at] for at in before), default=0))
+    return max(rounds, default=0)

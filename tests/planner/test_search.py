@@ -144,3 +144,17 @@ def test_a_pass_of_ones_own_may_run_a_built_in_one_on_a_body():
 
     fused = jaxfuse.fuse(step, passes=[OnBodies()], donate=True, strict=True)
     assert "tiles" in messages(fused, [shaped(16, 4)] * 4, kind="applied")
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_many_small_reductions_leave_their_loop_on_any_target(mesh, platform):
+    def step(totals, xs):
+        add = lambda totals, x: (
+            [total + lax.pmean(x * n, "d") for n, total in enumerate(totals)],
+            None,
+        )
+        return lax.scan(add, totals, xs)[0]
+
+    mapped = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(None, "d")), out_specs=P())
+    jaxpr = jax.make_jaxpr(mapped)([shaped(8)] * 50, shaped(4, 32))
+    assert jaxfuse.CoalesceCollectives().run(jaxpr, jaxfuse.Context(platform)) is not jaxpr
