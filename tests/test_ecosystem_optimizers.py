@@ -13,14 +13,14 @@ from jax import lax
 import jaxfuse
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*optimistic_adam. is deprecated:DeprecationWarning"
+    "ignore:.*optimistic_adam. is deprecated:DeprecationWarning",
+    "ignore:.seed. is deprecated:DeprecationWarning",
 )
 GROUPS = 2
 # By name, a value for each argument that some optimizer can't do without.
 ARGUMENTS = {
     "learning_rate": 0.05,
     "key": jax.random.key(0),
-    "seed": 0,
     "l2_norm_clip": 1.0,
     "noise_multiplier": 0.1,
     **dict.fromkeys(["inner", "optimizer", "base_optimizer", "adv_optimizer"], optax.sgd(0.05)),
@@ -47,8 +47,8 @@ OPTIMIZERS = dict(discover())
 def build(make):
     accepted = inspect.signature(make).parameters
     arguments = {name: value for name, value in ARGUMENTS.items() if name in accepted}
-    if "key" in arguments:  # It has replaced the seed, which remains as an alternative.
-        arguments.pop("seed", None)
+    if "seed" in accepted and "key" not in accepted:  # Before Optax took keys everywhere.
+        arguments["seed"] = 0
     return optax.with_extra_args_support(make(**arguments))
 
 

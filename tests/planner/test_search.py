@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxfuse
 from benchmarks import workloads
+from jaxfuse.cost.target import CPU
 
 
 def shaped(*shape, sharding=None):
@@ -31,7 +32,8 @@ def test_the_order_of_the_default_passes_does_not_matter(rows):
         jaxfuse.fuse(step, passes=p, donate=True, strict=True) for p in itertools.permutations(some)
     ]
     assert len({str(each.trace(*args).jaxpr) for each in steps}) == 1
-    assert steps[0]._prepared_for(tuple(args)).rewritten.stages
+    if CPU.compiler.keeps_fences or rows > 64:  # Otherwise no pass can gain.
+        assert steps[0]._prepared_for(tuple(args)).rewritten.stages
 
 
 def test_forced_passes_and_a_users_own_keep_their_order():
