@@ -4,6 +4,8 @@ import math
 import re
 from functools import cache
 
+from jaxfuse.cost.compiled import result_bytes
+
 # What a device sends on a ring of n, for each byte of the collective's result.
 SENT = {
     "all-gather": lambda n: (n - 1) / n,
@@ -25,13 +27,6 @@ def group_size(instruction, devices):
         axes = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", found[2])
         return math.prod(int(part or sizes[axis]) for axis, part in axes)
     return devices
-
-
-def result_bytes(shape):
-    arrays = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", shape)
-    return sum(
-        int(bits or 8) / 8 * math.prod(map(int, re.findall(r"\d+", dims))) for bits, dims in arrays
-    )
 
 
 def bytes_sent(text):

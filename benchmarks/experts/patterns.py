@@ -320,4 +320,3 @@ PATTERNS = {
     "stacked_copy": stacked_copy,
     "label_gather": label_gather,
 }
-ABSTRACT = {"stacked_cast", "stacked_copy", "label_gather"}

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, Sharding
 from jaxfuse import _jax
 from jaxfuse._jax import Aval, AxisName
 from jaxfuse.analysis import purity
+from jaxfuse.analysis.shardings import spec_of
 from jaxfuse.ir import is_linear, rule_for
 from jaxfuse.ir.flows import Flow, Partial
 
@@ -38,10 +39,8 @@ def mesh_axes(sharding: Sharding, axis: int) -> tuple[AxisName, ...]:
     """The mesh axes of several devices that an array's axis is split over, as far as they're named."""
     if not isinstance(sharding, NamedSharding):
         return ()
-    entries = sharding.spec.partitions
-    entry = entries[axis] if axis < len(entries) else None
-    names = entry if isinstance(entry, tuple) else (entry,)
-    return tuple(name for name in names if name and sharding.mesh.shape.get(name, 1) > 1)
+    names = spec_of(sharding.spec, axis + 1)[axis]
+    return tuple(name for name in names if sharding.mesh.shape.get(name, 1) > 1)
 
 
 def _arrays(atoms: Iterable[_jax.Atom]) -> list[Aval]:

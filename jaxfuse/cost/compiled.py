@@ -45,7 +45,7 @@ def peak_bytes(compiled: jax.stages.Compiled) -> int:
 
 def _constant_bytes(compiled: jax.stages.Compiled) -> int:
     """XLA's analysis counts a closed-over array only where JAX passes it as an argument."""
-    sizes = map(_result_bytes, _CONSTANT.findall(compiled.as_text() or ""))
+    sizes = map(result_bytes, _CONSTANT.findall(compiled.as_text() or ""))
     return sum(size for size in sizes if size >= _LEAST_CONSTANT_BYTES)
 
 
@@ -63,7 +63,7 @@ def read_figures(compiled: jax.stages.Compiled) -> Figures:
             launches += trips
         elif kind in _COLLECTIVES:
             collectives[kind] += trips
-            moved += trips * _result_bytes(result)
+            moved += trips * result_bytes(result)
             looped += trips * in_loop
     peak, temporaries = peak_bytes(compiled), temporary_bytes(compiled)
     return Figures(peak, temporaries, launches, dict(collectives), moved, looped)
@@ -87,7 +87,7 @@ def _executed(text: str) -> Iterator[tuple[str, str, int, bool]]:
                 pending += [(callee, inner, in_loop or opcode == "while") for callee in callees]
 
 
-def _result_bytes(result: str) -> int:
+def result_bytes(result: str) -> int:
     return sum(
         int(bits or 8) * math.prod(int(dim) for dim in dims.split(",") if dim) // 8
         for bits, dims in _ARRAY.findall(result)

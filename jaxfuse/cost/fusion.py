@@ -129,7 +129,7 @@ def _gather(
         else:
             reads[views.get(value, value)] = value.nbytes
     if operation.family is Family.INDEXING:  # It reads no more than it picks.
-        most = sum(value.nbytes for value in operation.results)
+        most = total_bytes(operation.results)
         reads = {value: min(count, most) for value, count in reads.items()}
     return reads, work
 

@@ -132,6 +132,5 @@ def _overwrites(kernel: Kernel) -> Iterable[tuple[Value, Value]]:
         return [(result, source) for result, source in pairs if result.nbytes == source.nbytes]
     if root.family in _ELEMENTWISE:
         [result] = root.results
-        alike = (v for v in kernel.reads if v.nbytes == result.nbytes and v.producer)
-        return [(result, source) for source in alike]
+        return [(result, v) for v in kernel.reads if v.nbytes == result.nbytes and v.producer]
     return ()
