@@ -22,6 +22,7 @@ NO_GPU = 3  # The exit status of a part that finds none.
 PARTS = {
     "machine": 2,
     "costs": 3,
+    "prices": 7,
     "tests": 9,
     "peak": 5,
     "FuseElementwise": 6,

@@ -11,7 +11,7 @@ import optax
 from jax import lax
 
 import jaxfuse
-from benchmarks import kernels, workloads
+from benchmarks import kernels, prices, workloads
 from benchmarks.measure import MIB, entrant, fuse, jit, race
 from benchmarks.targets import filled, tiled
 from jaxfuse.cost.compiled import read_figures
@@ -59,7 +59,8 @@ def machine(small):
     def describe():
         runtime = " ".join(device.client.platform_version.split())
         versions = {"jax": jax.__version__, "runtime": runtime}
-        return {"kind": device.device_kind, "count": jax.device_count(), **versions}
+        allocator = {"allocator_bytes": (device.memory_stats() or {}).get("bytes_limit")}
+        return {"kind": device.device_kind, "count": jax.device_count(), **allocator, **versions}
 
     def works(backend):
         probe.require(backend, [device])
@@ -250,6 +251,7 @@ def defaults(small):
 MEASUREMENTS = {
     "machine": machine,
     "costs": costs,
+    "prices": prices.measurements,
     "peak": peak,
     "FuseElementwise": fuse_elementwise,
     "SelectToCond": select_to_cond,
