@@ -32,7 +32,8 @@ PARTS = {
     "ReleaseBuffers": 3,
     "SafeWhere": 2,
     "CoalesceCollectives": 3,
-    "defaults": 5,
+    "defaults": 15,
+    "limits": 15,
 }
 
 

@@ -12,6 +12,7 @@ from jax import lax
 
 import jaxfuse
 from benchmarks import kernels, prices, workloads
+from benchmarks.gpu import steps
 from benchmarks.measure import MIB, entrant, fuse, jit, race
 from benchmarks.targets import filled, tiled
 from jaxfuse.cost.compiled import read_figures
@@ -34,17 +35,8 @@ def against_jit(build, small, **variants):
             shared.update(step=step, args=args, baseline=jit(step).lower(*args).compile())
         args, fused = shared["args"], fuse(shared["step"], passes=passes)
         programs = {"jit": shared["baseline"], "fuse": fused.lower(*args).compile()}
-        times = seconds_of({name: entrant(each, *args) for name, each in programs.items()}, small)
-        speeds = [before / after for before, after in zip(*times.values())]
-        applied = fused._prepared_for(tuple(args)).rewritten.passes_that("applied")
-        found = {"applied": [name for name in applied if name != "donate"]}
-        found |= {"speed": statistics.median(speeds), "least": min(speeds), "most": max(speeds)}
-        for name, program in programs.items():
-            figures = read_figures(program)
-            found[f"{name}_ms"] = 1e3 * statistics.median(times[name])
-            found[f"{name}_mib"] = figures.peak_bytes / MIB
-            found[f"{name}_launches"] = figures.launches
-        return found
+        times = steps.paired(programs, args, small)
+        return steps.comparison(fused, programs, args, times)
 
     return [(name, partial(measure, passes)) for name, passes in variants.items()]
 
@@ -82,8 +74,8 @@ def costs(small):
             return x
 
         args = jnp.ones(128), jnp.arange(counts[1]) % 2 == 0
-        steps = {n: entrant(jit(partial(chain, n)), *args) for n in counts}
-        short, long = map(statistics.median, seconds_of(steps, small, calls=50).values())
+        chains = {n: entrant(jit(partial(chain, n)), *args) for n in counts}
+        short, long = map(statistics.median, seconds_of(chains, small, calls=50).values())
         return (long - short) / (counts[1] - counts[0])
 
     def launch():
@@ -243,11 +235,6 @@ def coalesce_collectives(small):
     return named(f"a mesh of {mesh.size}", measurements)
 
 
-def defaults(small):
-    sizes = (64, 1, 256, (2, 8)) if small else (768, 2, 50304, (8, 1024), jnp.bfloat16)
-    return against_jit(partial(workloads.gpt, *sizes), small, gpt=jaxfuse.default_passes())
-
-
 MEASUREMENTS = {
     "machine": machine,
     "costs": costs,
@@ -260,5 +247,6 @@ MEASUREMENTS = {
     "ReleaseBuffers": release_buffers,
     "SafeWhere": safe_where,
     "CoalesceCollectives": coalesce_collectives,
-    "defaults": defaults,
+    "defaults": steps.by_default,
+    "limits": steps.under_limits,
 }
