@@ -54,6 +54,17 @@ _ARITHMETIC: dict[str, Any] = {
     "not": np.invert,
     "sub": np.subtract,
 }
+_COMPARISONS: dict[str, Any] = {
+    "eq": np.equal,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "le": np.less_equal,
+    "lt": np.less,
+    "ne": np.not_equal,
+}
+# Folded only where no predicate has a say, so that what a zero discards doesn't spread through them.
+_OF_CONSTANTS = _COMPARISONS | {"and": np.bitwise_and, "or": np.bitwise_or}
+_OF_CONSTANTS |= {"max": np.maximum, "min": np.minimum}
 
 
 def value_of(atom: Atom, *known: Constants) -> Any:
@@ -128,6 +139,8 @@ def _fold(eqn: JaxprEqn, constants: Constants, assumed: Constants) -> Fold | Non
             return None
         with np.errstate(all="ignore"):
             return Filled(_ARITHMETIC[name](*values))
+    if name in _OF_CONSTANTS and all(_is_real(value_of(x, constants)) for x in eqn.invars):
+        return Filled(_OF_CONSTANTS[name](*values))
     if (position := _forwarded_operand(name, values)) is not None:
         source = eqn.invars[position]
         if values[position] is not None:
@@ -141,12 +154,20 @@ def _fold(eqn: JaxprEqn, constants: Constants, assumed: Constants) -> Fold | Non
     return Filled(0) if any(zero) and _gives_zeros(eqn, zero, discards) else None
 
 
+def _is_real(value: Any) -> bool:
+    """Whether it is known, and compares alike everywhere. Devices may take a subnormal for zero."""
+    if value is None or np.iscomplexobj(value):
+        return False
+    is_float = jnp.issubdtype(value.dtype, jnp.floating)
+    return not (is_float and value != 0 and not abs(value) >= jnp.finfo(value.dtype).tiny)
+
+
 def _casts_exactly(value: Any, eqn: JaxprEqn) -> bool:
     """Whether NumPy converts `value` as XLA would. They differ out of range."""
     if value is None:
         return False
     target = eqn.outvars[0].aval.dtype
-    if value.dtype == target:
+    if value.dtype == target or (value.dtype.kind in "iu" and target in (np.float32, np.float64)):
         return True
     if np.iscomplexobj(value):
         return False

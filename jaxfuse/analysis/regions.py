@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -16,7 +16,7 @@ from jaxfuse.analysis import purity
 from jaxfuse.analysis.dimensions import primitive_flows
 from jaxfuse.analysis.inflation import LIGHT, inflated_values
 from jaxfuse.analysis.rows import Axis, Rows, tiled_axes
-from jaxfuse.analysis.ties import Tie, ties
+from jaxfuse.analysis.ties import Run, Tie, Ties
 from jaxfuse.ir import (
     LOOPS,
     Family,
@@ -92,18 +92,35 @@ class Stage:
         results = (pair for each in pairs for pair in each)
         return {v: part for v, part in results if graph.consumers(v) or v in graph.returned}
 
+    def as_run(self, absent: Collection[int]) -> Run:
+        """`absent` are the equations that run in no place but the region's loops."""
+        made: dict[tuple[Var, Part], int] = {}
+        steps, yields = [], {}
+        for number, (index, flow) in enumerate(self.steps):
+            eqn = self.graph.eqns[index]
+            pairs = zip(eqn.invars, flow.operands)
+            read = [
+                made.get(_demand(*each)) if isinstance(each[0], Var) else None for each in pairs
+            ]
+            steps.append((index, read))
+            made.update(dict.fromkeys(zip(eqn.outvars, flow.results), number))
+            yields.update(
+                dict.fromkeys(eqn.outvars if self.sinks.get(index) is flow else (), number)
+            )
+        return Run(steps, yields, absent)
+
 
 class Regions:
     """The regions of one jaxpr around its values of `elements` elements."""
 
-    def __init__(self, graph: Graph, elements: int, with_loops: bool = True) -> None:
-        self.graph, self._elements, self._with_loops = graph, elements, with_loops
+    def __init__(self, ties: Ties, elements: int, with_loops: bool = True) -> None:
+        self.graph = graph = ties.graph
+        self.ties, self._elements, self._with_loops = ties, elements, with_loops
+        # For a region's largest value, a tie that ruled some of its loops out.
+        self.obstacles: dict[Var, Tie] = {}
         self._flows: dict[int, list[Flow]] = {}
         self._inflated, self._dear = inflated_values(graph)
         self.found = list(self._find())
-        self._ties: dict[Var, list[Tie]] = defaultdict(list)
-        for tie in ties(graph, range(len(graph.eqns)) if self.found else ()):
-            self._ties[tie.source].append(tie)
         sinks = (index for region in self.found for index in region.sinks)
         self.bits = {index: 1 << place for place, index in enumerate(sinks)}
         # For each equation, the sinks that it is or waits for.
@@ -121,14 +138,6 @@ class Regions:
 
     def stages(self, region: Region, price: Callable[[Stage], float]) -> Sequence[Stage]:
         """The cheapest loops that do all of the region's sinks, in order. Empty if there are none."""
-        own_ties = [tie for var in region.values for tie in self._ties.get(var, ())]
-        # A tile that tests for a tie picks afresh what it compares with.
-        picks = {
-            index
-            for tie in own_ties
-            if not region.values.isdisjoint(variables(self.graph.eqns[tie.test].invars))
-            for index in tie.between
-        }
 
         @functools.cache
         def cheapest(pending: int, most: int) -> tuple[float, tuple[Stage, ...]]:
@@ -144,8 +153,8 @@ class Regions:
 
         @functools.cache
         def priced(pending: int) -> list[tuple[float, Stage]]:
-            stages = (self._stage(region, each, pending, picks) for each in region.dimensions)
-            return [(price(s), s) for s in stages if s.sinks and _keeps_ties(s, own_ties)]
+            stages = (self._keeping_ties(region, each, pending) for each in region.dimensions)
+            return [(price(stage), stage) for stage in stages if stage]
 
         return cheapest(sum(self.bits[index] for index in region.sinks), MOST_STAGES)[1]
 
@@ -218,6 +227,22 @@ class Regions:
             joins = self._with_loops or not any(form_of(e) in LOOPS for e in purity.contents(eqn))
             self._flows[index] = _repeatable_flows(eqn) if joins else []
         return self._flows[index]
+
+    def _keeping_ties(self, region: Region, dimension: Dimension, pending: int) -> Stage | None:
+        """Where a tile would meet what an earlier loop made of its values, it makes that afresh."""
+        picks: set[int] = set()
+        waiting = {index for index in region.sinks if self.bits[index] & pending}
+        absent = waiting.union(self.graph.producers(region.values))
+        while (stage := self._stage(region, dimension, pending, picks)).sinks:
+            run = stage.as_run(absent)
+            is_alone = len(waiting) == len(region.sinks) and not run.repeats_itself
+            if is_alone or not (tie := next(self.ties.broken_by(run), None)):
+                return stage
+            self.obstacles[region.largest] = tie
+            if tie.between <= picks or tie.at not in dict(stage.steps):
+                break
+            picks |= tie.between
+        return None
 
     def _stage(self, region: Region, dimension: Dimension, pending: int, picks: set[int]) -> Stage:
         """All of the `pending` sinks that one loop along the dimension can do."""
@@ -296,21 +321,14 @@ class Regions:
         return None
 
 
-def _keeps_ties(stage: Stage, found: Sequence[Tie]) -> bool:
-    """Where both sides of a test are sinks, they must be those of one loop."""
-    for tie in found:
-        if stage.region.values.isdisjoint(variables(stage.graph.eqns[tie.test].invars)):
-            sinks = tie.between.intersection(stage.region.sinks)
-            if 0 < len(sinks & stage.sinks.keys()) < len(sinks):
-                return False
-    return True
-
-
 def _demands(eqn: JaxprEqn, flow: Flow) -> Iterator[tuple[Var, int | None]]:
+    pairs = zip(eqn.invars, flow.operands)
+    return (_demand(atom, part) for atom, part in pairs if isinstance(atom, Var))
+
+
+def _demand(var: Var, part: Part) -> tuple[Var, int | None]:
     """A share of a sum can only be had of a whole value here."""
-    for atom, part in zip(eqn.invars, flow.operands):
-        if isinstance(atom, Var):
-            yield atom, part if isinstance(part, int) else None
+    return var, part if isinstance(part, int) else None
 
 
 def _repeatable_flows(eqn: JaxprEqn) -> list[Flow]:

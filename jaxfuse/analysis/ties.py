@@ -1,59 +1,349 @@
-"""Comparisons of a value with elements picked from itself, as in the derivative of a maximum.
+"""Where two copies of a value would meet, though the program may rely on their being equal.
 
-A value that is computed again may round otherwise, and then equal none of the elements picked before.
+s = a @ b.T;  m = reduce_max s          m = reduce_max (a @ b.T)
+d = sqrt (m - s)                  ->    d = sqrt (m - a @ b.T)      NaN, if the copies round apart
+
+Each copy is followed through all that reads it. Two must not both reach a sensitive use. A copy is
+lost only in a sum of cotangents, or in a second product that blends: the first may pick an entry.
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import functools
+import heapq
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from jax.extend.core import JaxprEqn, Var
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from jaxfuse.ir import Family, Graph, is_inexact, rule_for, variables
+from jaxfuse import _jax
+from jaxfuse._jax import Atom
+from jaxfuse.analysis import sensitivity
+from jaxfuse.analysis.numbers import uniform_value
+from jaxfuse.analysis.sensitivity import COMPARISONS, Exposure, Surroundings
+from jaxfuse.ir import Family, Graph, bodies, control, is_inexact, rule_for
+from jaxfuse.ir.inlining import copy_into
 
-_COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
 _MOVING = Family.IDENTITY, Family.RESHAPE, Family.PLACEMENT, Family.BROADCAST, Family.INDEXING
-_PICKING = {"clamp", "convert_element_type", "max", "min", "neg", "reduce_precision", "select_n"}
-_PICKING |= {"cummax", "cummin", "reduce_max", "reduce_min", "sort", "top_k"}
-_PICKING |= {"reduce_window_max", "reduce_window_min"}
-# So many values are followed back from each side of a comparison.
-_FARTHEST = 32
+_EXACT = frozenset({"abs", "clamp", "max", "min", "neg", "reduce_max", "reduce_min", "select_n"})
+_EXPONENTIALS = frozenset({"exp", "exp2", "logistic"})
+# These keep the relative error of positive operands small, and the result positive.
+_KEEP_POSITIVE = frozenset({"abs", "add", "add_any", "div", "max", "min", "mul", "integer_pow"})
+_KEEP_POSITIVE |= {"convert_element_type", "cumsum", "reduce_max", "reduce_min", "reduce_sum"}
+_KEEP_POSITIVE |= {"psum", "psum_invariant", "rsqrt", "sqrt"}
+# And these are steep, or jump, only at zero or below.
+_SAFE_IF_POSITIVE = frozenset({"div", "integer_pow", "log", "log1p", "rsqrt", "sign", "sqrt"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Equations of a graph that run once more.
+
+    Attributes:
+        steps: Each one's position, and for each operand the step that it comes from, if any.
+        yields: The values that the rest of the graph gets from a step.
+        absent: The equations that don't: they read the first copies, or don't run where they stand.
+    """
+
+    steps: Sequence[tuple[int, Sequence[int | None]]]
+    yields: Mapping[Var, int]
+    absent: Collection[int]
+
+    @classmethod
+    def of(
+        cls, graph: Graph, repeated: Iterable[int], needed: Iterable[Var], absent: Iterable[int]
+    ) -> "Run":
+        """Makes what it can of `needed` again, for all equations but the `absent` ones."""
+        numbers = {index: number for number, index in enumerate(repeated)}
+        step_of = lambda atom: numbers.get(graph.producer_of(atom))  # type: ignore[arg-type]
+        steps = [(index, list(map(step_of, graph.eqns[index].invars))) for index in numbers]
+        yields = {var: step for var in needed if (step := step_of(var)) is not None}
+        return cls(steps, yields, {*absent})
+
+    @property
+    def repeats_itself(self) -> bool:
+        return len(dict(self.steps)) < len(self.steps)
 
 
 @dataclasses.dataclass(frozen=True)
 class Tie:
-    """Both sides of the `test` are picked from `source`, by the equations `between`."""
+    """Two copies of a value reach the `test`, which is the equation `at` or lies inside it.
 
-    test: int
-    source: Var
+    Attributes:
+        between: The equations outside the run by which one gets there.
+        through: Those of the run that hand the other on.
+    """
+
+    test: JaxprEqn
+    at: int
     between: frozenset[int]
+    through: frozenset[int]
+
+    def __str__(self) -> str:
+        return (
+            "a value would meet one of its own entries that was computed again, and so may round "
+            "otherwise"
+        )
 
 
-def ties(graph: Graph, among: Iterable[int]) -> Iterator[Tie]:
-    """Those that these equations test for."""
-    for index in sorted(among):
+class Ties:
+    """Tells which runs a graph allows. From `backward_from` on, it is part of the backward pass."""
+
+    def __init__(
+        self, graph: Graph, surroundings: Surroundings, backward_from: float = math.inf
+    ) -> None:
+        self.graph, self.surroundings = graph, surroundings
+        self.backward_from = 0 if surroundings.backward else backward_from
+        self.graph_of = functools.cache(Graph)
+
+    @classmethod
+    def across(cls, graph: Graph, writer: int, reader: int) -> "Ties":
+        """Of one equation's body, and then that of its backward twin, which reads its results."""
+        first, second = (graph.eqns[index] for index in (writer, reader))
+        [body], [later] = bodies(first), bodies(second)
+        inside = dict(zip(first.outvars, body.jaxpr.outvars))
+        own = [Var(var.aval) for var in later.jaxpr.invars]
+        pairs = zip(second.invars, own)
+        operands = [inside.get(x, var) if isinstance(x, Var) else var for x, var in pairs]
+        copy_into(eqns := list(body.eqns), later, operands)
+        joined = _jax.detached(body, eqns, [*body.jaxpr.invars, *own], [])
+        return cls(Graph(joined), Surroundings(), len(body.eqns))
+
+    @functools.cached_property
+    def exposure(self) -> Exposure:
+        return Exposure(self.graph.jaxpr, self.surroundings, self.backward_from)
+
+    def around(self, results: Iterable[Atom], parent: JaxprEqn | None = None) -> Surroundings:
+        """Those of a part of the graph that has these results, or of a body of `parent`."""
+        backward = self.surroundings.backward
+        return Surroundings(
+            [atom in self.exposure for atom in results],
+            sensitivity.is_backward(parent, backward) if parent else backward,
+            self.surroundings.nested,
+        )
+
+    def broken_by(self, run: Run) -> Iterator[Tie]:
+        return _Follower(self, run).ties() if run.steps else iter(())
+
+
+class _Origin(NamedTuple):
+    """The copies that a value's last bits may come from, with a bit for each.
+
+    Attributes:
+        direct: Those that no product has blended on the way.
+        blended: Those that one has.
+        positive: Whether it is made of exponentials, so that its error is small beside itself.
+    """
+
+    direct: int = 0
+    blended: int = 0
+    positive: bool = False
+
+    @property
+    def copies(self) -> int:
+        return self.direct | self.blended
+
+    def join(self, other: "_Origin") -> "_Origin":
+        positive = self.positive and other.positive
+        return _Origin(self.direct | other.direct, self.blended | other.blended, positive)
+
+
+_NOTHING, _POSITIVE = _Origin(), _Origin(positive=True)
+
+
+class _Follower:
+    """Looks only at exposed values near the run, so many runs of one graph take linear time."""
+
+    def __init__(self, ties: Ties, run: Run) -> None:
+        self._ties, self._graph, self._exposure, self._run = ties, ties.graph, ties.exposure, run
+        times = Counter(index for index, _ in run.steps if _rounds(ties.graph.eqns[index]))
+        # The graph's own copies have the lowest bits, and each repetition as many more.
+        self._places = {index: place for place, index in enumerate(times)}
+        self._copies, self._first = 1 + max(times.values(), default=0), min(times, default=0)
+        self._outside: dict[int, list[_Origin]] = {}
+        self._inside: list[list[_Origin]] = []
+        self._found: list[tuple[JaxprEqn, int, int]] = []
+        self._at = 0
+
+    def ties(self) -> Iterator[Tie]:
+        graph, run, seen = self._graph, self._run, Counter[int]()
+        for index, sources in run.steps if self._places else ():
+            seen[index] += 1
+            pairs = zip(graph.eqns[index].invars, sources)
+            operands = [self._read(x) if n is None else self._of(x, n) for x, n in pairs]
+            self._inside.append(self._results(index, operands, seen[index]))
+            yield from self._reported()
+        pending = self._readers(run.yields if self._places else ())
+        heapq.heapify(pending)
+        followed = set(pending)
+        while pending:
+            self._evaluate(index := heapq.heappop(pending))
+            yield from self._reported()
+            results = zip(graph.eqns[index].outvars, self._outside[index])
+            own = (var for var, origin in results if origin.copies >> len(self._places))
+            for reader in set(self._readers(own)) - followed:
+                followed.add(reader)
+                heapq.heappush(pending, reader)
+        if self._places:
+            self._check_results()
+            yield from self._reported()
+
+    def _check_results(self) -> None:
+        """Those of a body may meet outside it."""
+        pairs = zip(self._graph.outvars, self._ties.surroundings.exposed)
+        exposed = [atom for atom, is_exposed in pairs if is_exposed]
+        together = functools.reduce(_Origin.join, (self._read(x, True) for x in exposed), _NOTHING)
+        if met := self._met(together, together):
+            last = max(self._graph.producers(exposed))
+            self._found.append((self._graph.eqns[last], last, met))
+
+    def _readers(self, values: Iterable[Var]) -> list[int]:
+        exposed = (var for var in values if var in self._exposure)
+        readers = {index for var in exposed for index in self._graph.consumers(var)}
+        return [index for index in readers if index not in self._run.absent]
+
+    def _of(self, var: Var, step: int) -> _Origin:
+        return self._inside[step][self._graph.eqns[self._run.steps[step][0]].outvars.index(var)]
+
+    def _read(self, atom: Atom, is_reader: bool = False) -> _Origin:
+        """What the graph's own equations make of it, unless the run yields it."""
+        if (
+            atom not in self._exposure
+            or (index := self._graph.producer.get(atom, -1)) < self._first
+        ):
+            return _constant(self._graph, atom)
+        if is_reader and (step := self._run.yields.get(atom, math.inf)) < len(self._inside):
+            return self._of(atom, int(step))
+        self._evaluate(index)
+        return self._outside[index][self._graph.eqns[index].outvars.index(atom)]
+
+    def _evaluate(self, index: int) -> None:
+        graph, run, needed, pending = self._graph, self._run, set[int](), [index]
+        while pending:
+            if (
+                (at := pending.pop()) >= self._first
+                and at not in needed
+                and at not in self._outside
+            ):
+                needed.add(at)
+                read = (x for x in self._operands(at) if x in self._exposure)
+                pending += graph.producers(
+                    x for x in read if x not in run.yields or at in run.absent
+                )
+        for at in sorted(needed):
+            given = [self._read(atom, at not in run.absent) for atom in self._operands(at)]
+            self._outside[at] = self._results(at, given, 0)
+
+    def _operands(self, index: int) -> Sequence[Atom]:
+        eqn = self._graph.eqns[index]
+        lost = sensitivity.sums_cotangents(eqn, index >= self._ties.backward_from)
+        return () if lost else eqn.invars
+
+    def _results(self, index: int, operands: list[_Origin], copy: int) -> list[_Origin]:
+        graph, self._at = self._graph, index
+        results = self._apply(graph, graph.eqns[index], operands, index >= self._ties.backward_from)
+        if index not in self._places:
+            return results
+        bit = 1 << (copy * len(self._places) + self._places[index])
+        return [each._replace(direct=each.direct | bit) for each in results]
+
+    def _apply(
+        self, graph: Graph, eqn: JaxprEqn, operands: list[_Origin], backward: bool
+    ) -> list[_Origin]:
+        if sensitivity.sums_cotangents(eqn, backward):
+            return [_NOTHING]
+        self._check(eqn, operands)
+        rule = rule_for(eqn)
+        if rule.form:
+            through = functools.partial(self._through, sensitivity.is_backward(eqn, backward))
+            return control(eqn).follow(operands, through, _Origin.join)
+        direct, blended, _ = functools.reduce(_Origin.join, operands, _NOTHING)
+        if rule.family is Family.CONTRACTION and not any(_is_mask(graph, x) for x in eqn.invars):
+            direct, blended = 0, direct
+        return [_Origin(direct, blended, _is_positive(eqn, operands))] * len(eqn.outvars)
+
+    def _through(self, backward: bool, body: ClosedJaxpr, given: list[_Origin]) -> list[_Origin]:
+        graph, known = self._ties.graph_of(body), dict(zip(body.jaxpr.invars, given))
+        read = lambda x: known[x] if isinstance(x, Var) and x in known else _constant(graph, x)
+        for eqn in body.eqns:
+            known.update(
+                zip(eqn.outvars, self._apply(graph, eqn, [*map(read, eqn.invars)], backward))
+            )
+        return list(map(read, body.jaxpr.outvars))
+
+    def _check(self, eqn: JaxprEqn, operands: list[_Origin]) -> None:
+        sensitive = sensitivity.sensitive_operands(eqn, self._ties.surroundings.nested)
+        together = functools.reduce(_Origin.join, (operands[at] for at in sensitive), _POSITIVE)
+        is_safe = together.positive and _is_safe_if_positive(eqn)
+        met = 0 if is_safe else self._met(together, together)
+        for at in self._exposure.guarded.get(eqn, ()):
+            met |= self._met(operands[0], operands[at])
+        if met:
+            self._found.append((eqn, self._at, met))
+
+    def _met(self, first: _Origin, second: _Origin) -> int:
+        """The values of which the two hold different copies, as the lowest bits."""
+        met = 0
+        for copy in range(self._copies if first.copies and second.copies else 0):
+            others = (self._copy(second, n) for n in range(self._copies) if n != copy)
+            met |= self._copy(first, copy) & functools.reduce(int.__or__, others)
+        return met
+
+    def _copy(self, origin: _Origin, number: int) -> int:
+        width = len(self._places)
+        return origin.copies >> (number * width) & ((1 << width) - 1)
+
+    def _reported(self) -> Iterator[Tie]:
+        found, self._found = self._found, []
+        for test, at, met in found:
+            known = self._outside.keys() | dict(self._run.steps[: len(self._inside)]).keys()
+            before, pending = set[int](), [at]
+            while pending:
+                earlier = known.intersection(self._graph.predecessors[pending.pop()]) - before
+                before |= earlier
+                pending += earlier
+            holds = lambda results, met=met: any(each.copies & met for each in results)
+            between = frozenset(i for i in before if holds(self._outside.get(i, ())))
+            handed = (var for var, step in self._run.yields.items() if step < len(self._inside))
+            through = frozenset(before.intersection(self._graph.producers(handed)))
+            yield Tie(test, at, between, through)
+
+
+def _rounds(eqn: JaxprEqn) -> bool:
+    """Whether two runs on the same bits may differ. XLA fuses, and so rounds, each as it likes."""
+    exact = rule_for(eqn).family in _MOVING or eqn.primitive.name in _EXACT
+    return not exact and any(map(is_inexact, (*eqn.invars, *eqn.outvars)))
+
+
+def _constant(graph: Graph, atom: Atom) -> _Origin:
+    value = uniform_value(graph, atom)
+    return _NOTHING if value is None or np.iscomplexobj(value) or not value >= 0 else _POSITIVE
+
+
+def _is_positive(eqn: JaxprEqn, operands: Sequence[_Origin]) -> bool:
+    name, rule = eqn.primitive.name, rule_for(eqn)
+    if rule.linear and (name == "select_n" or rule.family in _MOVING):
+        return all(each.positive for each in operands[rule.linear])
+    if name in _KEEP_POSITIVE:
+        return all(each.positive for each in operands)
+    return name in _EXPONENTIALS
+
+
+def _is_safe_if_positive(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name in COMPARISONS:
+        return any(isinstance(x, Literal) and not np.any(x.val) for x in eqn.invars)
+    return eqn.primitive.name in _SAFE_IF_POSITIVE or eqn.primitive.name == "abs"
+
+
+def _is_mask(graph: Graph, atom: Atom) -> bool:
+    """Whether it holds bools or integers, as floats too. A product with it may only pick."""
+    while is_inexact(atom):
+        if (index := graph.producer_of(atom)) is None:
+            return False
         eqn = graph.eqns[index]
-        if eqn.primitive.name in _COMPARISONS and len(sides := _floats(eqn)) == 2:
-            left, right = (_sources(graph, side) for side in sides)
-            common = left.keys() & right.keys()
-            for source in (var for var in left if var in common and var.aval.shape):
-                between = left[source] | right[source]
-                if not any(common.intersection(graph.eqns[i].outvars) for i in between):
-                    yield Tie(index, source, between)
-
-
-def _floats(eqn: JaxprEqn) -> list[Var]:
-    return list(filter(is_inexact, variables(eqn.invars)))
-
-
-def _sources(graph: Graph, var: Var) -> dict[Var, frozenset[int]]:
-    """What the value's elements are picked from, each with the equations on the way."""
-    found, pending = {var: frozenset[int]()}, [var]
-    for each in pending:  # It grows meanwhile.
-        if (index := graph.producer.get(each)) is None or len(found) > _FARTHEST:
-            continue
-        eqn = graph.eqns[index]
-        if eqn.primitive.name in _PICKING or rule_for(eqn).family in _MOVING:
-            for operand in (own for own in _floats(eqn) if own not in found):
-                found[operand] = found[each] | {index}
-                pending.append(operand)
-    return found
+        if not eqn.invars or not (rule_for(eqn).keeps_values or rule_for(eqn).family in _MOVING):
+            return False
+        atom = eqn.invars[0]
+    return True

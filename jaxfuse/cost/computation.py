@@ -100,9 +100,16 @@ class Computation:
             if outermost:
                 self._owner = index
             operands = [read(atom) for atom in eqn.invars]
-            chosen = value_of(eqn.invars[0], constants()) if form_of(eqn) is Form.COND else None
-            if chosen is not None and 0 <= chosen < len(bodies(eqn)):  # XLA resolves it.
+            is_cond = form_of(eqn) is Form.COND
+            may_fold = is_cond or (
+                eqn.primitive.name == "select_n" and _reads_no_input(operands[0])
+            )
+            chosen = value_of(eqn.invars[0], constants()) if may_fold else None
+            # XLA resolves a choice by a constant.
+            if chosen is not None and is_cond and 0 <= chosen < len(bodies(eqn)):
                 results = self._open(bodies(eqn)[chosen], operands[1:])
+            elif chosen is not None and not is_cond and 0 <= chosen < len(operands) - 1:
+                results = [operands[1 + int(chosen)]]
             else:
                 results = self._run(eqn, operands)
             values.update(zip(eqn.outvars, results))
@@ -247,6 +254,14 @@ class Computation:
             if results[at].nbytes != self._value(var).nbytes:
                 [results[at]] = self._add(eqn, Family.ARITHMETIC, [results[at]], [var])
         return results
+
+
+def _reads_no_input(value: Value, depth: int = 6) -> bool:
+    """Whether a few operations make it of literals. Only then is it worth looking for constants."""
+    if value.producer is None or not depth:
+        return not isinstance(value.atom, Var)
+    operands = value.producer.operands
+    return bool(operands) and all(_reads_no_input(each, depth - 1) for each in operands)
 
 
 def reused_outputs(computation: Computation, aliases: Mapping[int, int]) -> dict[Value, Value]:

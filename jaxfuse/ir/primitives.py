@@ -10,11 +10,12 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from jaxfuse.ir import flows
-from jaxfuse.ir.rules import Exchange, Family, Form, Kind, Rule
+from jaxfuse.ir.rules import Exchange, Family, Form, Kind, Rule, Slope
 
 RULES: dict[str, Rule] = {}
 _UNKNOWN = Rule(Kind.UNKNOWN)
 _FIRST, _ALL = slice(1), slice(None)
+_KINKED, _SMOOTH = Slope.KINKED, Slope.SMOOTH
 
 
 def _define(names: str, **fields: Any) -> None:
@@ -34,17 +35,21 @@ _arithmetic("convert_element_type", linear=_FIRST, rounds=True, keeps_values=Tru
 _arithmetic("reduce_precision", linear=_FIRST, rounds=True)
 _arithmetic("select_n", linear=slice(1, None))
 _arithmetic("mul", bilinear=True)
+_arithmetic("fma fmuladd is_finite one_minus_square polynomial square", slope=_SMOOTH)
+_arithmetic("abs clamp max min", slope=_KINKED)
 _arithmetic("""
-    abs and ceil clamp clz eq eq_to floor fma fmuladd ge gt integer_pow is_finite le le_to lt lt_to
-    max min mulhi ne nextafter not one_minus_square or polynomial population_count round shift_left
-    shift_right_arithmetic shift_right_logical sign square xor
+    and ceil clz eq eq_to floor ge gt integer_pow le le_to lt lt_to mulhi ne nextafter not or
+    population_count round shift_left shift_right_arithmetic shift_right_logical sign xor
 """)
 _transcendental = partial(_elementwise, family=Family.TRANSCENDENTAL)
+_transcendental(
+    "asinh atan atanpi cos cosh cospi erf erfc exp exp2 exp2m1 expm1 logistic sin sinh sinpi tanh",
+    slope=_SMOOTH,
+)
 _transcendental("""
-    acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt
-    cos cosh cospi digamma div erf erf_inv erfc exp exp2 exp2m1 expm1 igamma igamma_grad_a igammac
-    lgamma log log1p log2 log2p1 logistic polygamma pow random_gamma_grad
-    regularized_incomplete_beta rem rsqrt sin sinh sinpi sqrt tan tanh tanpi zeta
+    acos acosh acospi asin asinpi atan2 atan2pi atanh bessel_i0e bessel_i1e cbrt digamma div erf_inv
+    igamma igamma_grad_a igammac lgamma log log1p log2 log2p1 polygamma pow random_gamma_grad
+    regularized_incomplete_beta rem rsqrt sqrt tan tanpi zeta
 """)
 
 # Moving elements about.
@@ -52,8 +57,9 @@ _moving = partial(_define, linear=_FIRST, keeps_values=True)
 _moving("reshape", family=Family.RESHAPE, flows=flows.reshape, shape_param=("new_sizes", "result"))
 _moving("squeeze", family=Family.RESHAPE, flows=flows.reshape)
 _moving("transpose", family=Family.RESHAPE, flows=flows.transpose)
-_define("sharding_constraint", family=Family.PLACEMENT, flows=flows.aligned, keeps_values=True)
-_define("reshard", family=Family.PLACEMENT, flows=flows.aligned)
+_placement = partial(_define, family=Family.PLACEMENT, flows=flows.aligned, slope=_SMOOTH)
+_placement("sharding_constraint", keeps_values=True)
+_placement("reshard")
 _broadcast = partial(_define, family=Family.BROADCAST, shape_param=("shape", "result"))
 _broadcast("broadcast_in_dim", flows=flows.broadcast, linear=_FIRST, keeps_values=True)
 _broadcast("iota", flows=flows.all_but("dimension"), indexed=flows.counted)
@@ -77,18 +83,21 @@ _indexing("bitcast_convert_type", flows=flows.bitcast, linear=None)
 _update = partial(_define, family=Family.UPDATE)
 _update("dynamic_update_slice", flows=flows.unchanged, linear=slice(2))
 _update("scatter scatter-add", flows=flows.scatter, indexed=flows.placed, linear=slice(0, 3, 2))
-_update("scatter-max scatter-min", flows=flows.scatter, indexed=flows.placed)
-_update("scatter-mul scatter-sub")
+_update("scatter-max scatter-min", flows=flows.scatter, indexed=flows.placed, slope=_KINKED)
+_update("scatter-mul scatter-sub", slope=_SMOOTH)
 
 # Combining elements.
 _reduction = partial(_define, family=Family.REDUCTION, flows=flows.reduce)
 _reduction("reduce_sum", linear=_FIRST)
-_reduction("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_xor")
+_reduction("reduce_prod", slope=_SMOOTH)
+_reduction("reduce_max reduce_min", slope=_KINKED)
+_reduction("argmax argmin reduce_and reduce_or reduce_xor")
 _window = partial(_define, family=Family.WINDOW)
 _window("cumsum", flows=flows.all_but("axis"), linear=_FIRST)
-_window("cumlogsumexp cummax cummin cumprod", flows=flows.all_but("axis"))
+_window("cumlogsumexp cumprod", flows=flows.all_but("axis"), slope=_SMOOTH)
+_window("cummax cummin", flows=flows.all_but("axis"), slope=_KINKED)
 _window("reduce_window_sum select_and_scatter_add", flows=flows.outside_window, linear=_FIRST)
-_window("reduce_window_max reduce_window_min", flows=flows.outside_window)
+_window("reduce_window_max reduce_window_min", flows=flows.outside_window, slope=_KINKED)
 _window("reduce reduce_window select_and_gather_add select_and_scatter")
 _define("dot_general", family=Family.CONTRACTION, flows=flows.dot, bilinear=True)
 _define("conv_general_dilated", family=Family.CONTRACTION, flows=flows.convolution, bilinear=True)
@@ -122,12 +131,13 @@ _define("scan", form=Form.SCAN)
 _define("while", form=Form.WHILE)
 
 # Pure, and no more is known.
+_define("device_put layout_constraint optimization_barrier retype_varying stage", slope=_SMOOTH)
 _define("""
-    approx_top_k axis_index composite custom_vmap_call device_put dim_as_value dimension_size
-    dot_general_ext elementwise_kernel from_edtype layout_constraint linear_call
-    lu_pivots_to_permutation optimization_barrier platform_index preduced reduced_vary_cast
-    reduced_vary_cast_p relayout remat_opt retype_varying scaled_dot scaled_matmul
-    scaled_matmul_wrapper stage tie to_edtype vary_unreduced_cast vary_unreduced_cast_p
+    approx_top_k axis_index composite custom_vmap_call dim_as_value dimension_size
+    dot_general_ext elementwise_kernel from_edtype linear_call
+    lu_pivots_to_permutation platform_index preduced reduced_vary_cast
+    reduced_vary_cast_p relayout remat_opt scaled_dot scaled_matmul
+    scaled_matmul_wrapper tie to_edtype vary_unreduced_cast vary_unreduced_cast_p
     xla_metadata_call xla_metadata_value
     dot_product_attention_bwd dot_product_attention_bwd_wrapper
     dot_product_attention_fwd dot_product_attention_fwd_wrapper
@@ -139,15 +149,18 @@ SCATTER = Exchange(lambda n: (n - 1) / n, groupwise=True)
 _collective = partial(_define, kind=Kind.COLLECTIVE)
 _collective("psum psum_invariant", exchange=ALL_REDUCE, linear=_FIRST)
 _collective("pmax pmin pxor unreduced_pmax unreduced_pmin unreduced_psum", exchange=ALL_REDUCE)
-_collective("all_gather all_gather_invariant all_gather_reduced", exchange=ALL_GATHER)
-_collective("all_to_all reduce_scatter unreduced_reduce_scatter", exchange=SCATTER)
+_collective(
+    "all_gather all_gather_invariant all_gather_reduced", exchange=ALL_GATHER, slope=_SMOOTH
+)
+_collective("all_to_all reduce_scatter unreduced_reduce_scatter", exchange=SCATTER, slope=_SMOOTH)
 _collective("pmax_scatter pmin_scatter ragged_all_to_all", exchange=Exchange(SCATTER.sent))
 _collective("pbroadcast pbroadcast_dynamic ppermute", exchange=Exchange(lambda n: 1))
 
 _effect = partial(_define, kind=Kind.EFFECT)
+_effect("debug_callback debug_print", slope=_SMOOTH)
 _effect("""
-    accum_grad_in_ref addupdate after_all buffer_callback check create_token dce_sink debug_callback
-    debug_print empty_ref free_ref freeze get inspect_sharding io_callback new_ref precv psend
+    accum_grad_in_ref addupdate after_all buffer_callback check create_token dce_sink
+    empty_ref free_ref freeze get inspect_sharding io_callback new_ref precv psend
     pure_callback rng_uniform run_state shape_assertion swap
 """)
 _foreign = partial(_define, kind=Kind.FOREIGN)

@@ -69,6 +69,16 @@ class Family(enum.Enum):
     OTHER = enum.auto()
 
 
+class Slope(enum.IntEnum):
+    """What a change in the last bits of a float operand can do to a result."""
+
+    # It may jump, or leave its domain, as a comparison or a root does.
+    ANY = enum.auto()
+    # It moves as little, but its derivative may jump.
+    KINKED = enum.auto()
+    SMOOTH = enum.auto()
+
+
 @dataclasses.dataclass(frozen=True)
 class Exchange:
     """What a collective does among the `n` devices of its axes.
@@ -95,6 +105,7 @@ class Rule:
         linear: The operands that it is linear in, taken together. If they are zero, so is the result.
         rounds: Whether it is linear only but for a rounding that the program asked for.
         bilinear: Whether it is linear in each of its first two operands alone.
+        slope: Needn't be given if it is linear or bilinear.
         keeps_values: Whether each element of a result is an element of the first operand.
     """
 
@@ -108,4 +119,5 @@ class Rule:
     linear: slice | None = None
     rounds: bool = False
     bilinear: bool = False
+    slope: Slope = Slope.ANY
     keeps_values: bool = False

@@ -1,6 +1,7 @@
 """Which values to store for later, and which to compute again."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from jaxfuse.analysis import purity
-from jaxfuse.analysis.ties import ties
+from jaxfuse.analysis.ties import Run, Ties
 from jaxfuse.cost.work import effort
 from jaxfuse.ir import (
     Graph,
@@ -22,6 +23,8 @@ from jaxfuse.ir import (
 
 _WITHOUT_FLOWS = {"random_fold_in", "random_split", "random_unwrap", "random_wrap"}
 _WITHOUT_FLOWS |= {"optimization_barrier", "platform_index", "random_seed", "retype_varying"}
+# If so many cuts each break another tie, all is stored.
+_MOST_ATTEMPTS = 16
 # SciPy's capacities are 32-bit.
 _UNBOUNDED, _TOTAL = 2**31 - 1, 2**30
 
@@ -49,40 +52,62 @@ def can_repeat(eqn: JaxprEqn) -> bool:
 
 
 def cheapest_cut(
-    graph: Graph,
+    ties: Ties,
     region: Collection[int],
     needed: Sequence[Var],
     flops_per_byte: float,
     free: Collection[Var],
     pinned: Collection[Var] = (),
 ) -> Cut:
-    """Supplies `needed` at the least cost, where a stored byte costs as much as `flops_per_byte`.
+    """Supplies `needed` to the equations outside `region` of `ties.graph`, at the least cost.
 
-    Only equations in `region` are repeated, and none that yields a `pinned` value. Values in
-    `free` are at hand anyway. This is a minimum cut, with the repeated equations on the sink's side.
+    A stored byte costs as much as `flops_per_byte`. Only equations in `region` are repeated, and
+    none that yields a `pinned` value. Values in `free` are at hand anyway. No tie is broken.
     """
+    graph = ties.graph
     allowed = {
         index
         for index in region
         if can_repeat(graph.eqns[index]) and not any(v in pinned for v in graph.eqns[index].outvars)
     }
-    # A test for a tie is repeated only with all that picks its sides.
-    tested = [tie for tie in ties(graph, allowed) if graph.producer_of(tie.source) in allowed]
     is_remade = lambda i: i in allowed and not any(var in free for var in graph.eqns[i].outvars)
-    allowed -= {tie.test for tie in tested if not all(map(is_remade, tie.between))}
-    repeatable = sorted(allowed)
+    together: set[tuple[int, int]] = set()
+    for attempt in itertools.count():
+        cut = _minimum_cut(graph, sorted(allowed), needed, flops_per_byte, free, together)
+        if not (broken := list(ties.broken_by(Run.of(graph, cut.repeated, needed, region)))):
+            break
+        for tie in broken:
+            pairs = {(index, tie.at) for index in tie.between}
+            if attempt >= _MOST_ATTEMPTS:
+                allowed.clear()
+            elif tie.at not in cut.repeated:
+                allowed -= tie.through
+            elif pairs <= together or not all(map(is_remade, tie.between)):
+                allowed.discard(tie.at)
+            else:
+                together |= pairs
+        for earlier, later in sorted(together, key=lambda pair: pair[1]):
+            if earlier not in allowed:
+                allowed.discard(later)
+    return cut
+
+
+def _minimum_cut(
+    graph: Graph,
+    repeatable: Sequence[int],
+    needed: Sequence[Var],
+    flops_per_byte: float,
+    free: Collection[Var],
+    together: Collection[tuple[int, int]],
+) -> Cut:
+    """The repeated equations lie on the sink's side. Of each pair, the second needs the first."""
     values = variables([*needed, *(atom for i in repeatable for atom in graph.eqns[i].invars)])
     source, sink = 0, 1
     eqn_node = {index: 2 + n for n, index in enumerate(repeatable)}
     value_node = {var: 2 + len(eqn_node) + n for n, var in enumerate(values)}
     costs: dict[tuple[int, int], float] = {}
     needs = {(value_node[var], sink) for var in needed}
-    needs.update(
-        (eqn_node[index], eqn_node[tie.test])
-        for tie in tested
-        if tie.test in allowed
-        for index in tie.between
-    )
+    needs.update((eqn_node[first], eqn_node[then]) for first, then in together if then in eqn_node)
     for index, node in eqn_node.items():
         costs[source, node] = effort(graph.eqns[index])
         needs.update((value_node[var], node) for var in variables(graph.eqns[index].invars))

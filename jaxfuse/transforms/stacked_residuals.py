@@ -7,6 +7,7 @@ from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
+from jaxfuse.analysis.ties import Ties
 from jaxfuse.cost.work import flops
 from jaxfuse.ir import (
     Form,
@@ -56,7 +57,8 @@ def plan_stacked(handover: Handover, flops_per_byte: float) -> StackedResiduals 
     consts, _, xs = earlier.split_inputs(body.invars)
     kept = variables(var for y, var in named if y not in residuals)
     needed, free = variables(residuals.values()), {*consts, *xs, *kept}
-    cut = cheapest_cut(body, range(len(body.eqns)), needed, flops_per_byte, free)
+    ties = Ties.across(handover.graph, handover.writer, handover.reader)
+    cut = cheapest_cut(ties, range(len(body.eqns)), needed, flops_per_byte, free)
     stacked = [var for var in cut.stored if var not in {*consts, *xs}]
     stored = sum(nbytes(var) for var in stacked if var not in free)
     if (freed := (sum(map(nbytes, needed)) - stored) * later.length) <= 0:

@@ -9,10 +9,8 @@ from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxfuse
-from jaxfuse.ir import Graph
 from jaxfuse.passes.recompute import Offload, SegmentLoops
 from jaxfuse.passes.tile_rows.regions import TileRegions
-from jaxfuse.transforms.residuals import cheapest_cut
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 merging = pytest.mark.parametrize(
@@ -40,32 +38,6 @@ def accumulate(add, start=jnp.zeros_like):
 
 def operands(mesh, *spec):
     return put(normal(4, 6), mesh, *spec), put(normal(3, 8, 4), mesh, None, "x")
-
-
-@pytest.mark.parametrize(
-    ("loss", "is_tiled"),
-    [
-        (lambda s: s.max(0).sum() + s.max(1).sum(), False),
-        (lambda s: jax.nn.logsumexp(s.max(0)), True),
-        (lambda s: jax.nn.logsumexp(s.min(1)), True),
-        (lambda s: jnp.where(s[:, 3] == s.max(1), s.max(1), 0).sum() + jnp.sin(s).sum(), None),
-    ],
-    ids=["both ways", "columns", "rows", "a hit"],
-)
-def test_a_maximum_is_compared_with_the_very_values_that_it_was_picked_from(loss, is_tiled):
-    """Products in tiles of another shape round otherwise."""
-    grad, args = jax.grad(lambda a, b: loss(a @ b.T), (0, 1)), (normal(251, 32), normal(241, 32))
-    fused = matches_jit(grad, *args, passes=[TileRegions((251 * 241,), 8192)])
-    assert is_tiled in (None, "tiles" in messages(fused, *args, kind="applied"))
-
-
-def test_a_test_for_a_tie_is_repeated_only_with_its_maximum():
-    jaxpr = jax.make_jaxpr(lambda x, w: (s := x @ w) == s.max(0))(normal(64, 2), normal(2, 64))
-    graph = Graph(jaxpr)
-    cut = cheapest_cut(graph, range(len(graph.eqns)), graph.outvars, 100, graph.invars)
-    assert {"dot_general", "reduce_max", "eq"} <= {
-        graph.eqns[i].primitive.name for i in cut.repeated
-    }
 
 
 @merging

@@ -6,11 +6,12 @@ fuses with nothing, so it saves launches only where all that it reads is in memo
 """
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from jax.extend.core import Var
 
+from jaxfuse.analysis.twins import first_twins
 from jaxfuse.cost.stored import ALIGNMENT, is_surely_stored
 from jaxfuse.ir import (
     Graph,
@@ -86,14 +87,8 @@ class Objections:
     @functools.cached_property
     def _first_equal(self) -> dict[Var, Var]:
         """A scalar that is computed again for each leaf is one value to XLA."""
-        first: dict[Var, Var] = {}
-        computed: dict[Hashable, Var] = {}
-        for eqn in self._graph.eqns:
-            if eqn.primitive.name in _SCALAR_WORK and eqn.outvars[0].aval.shape == ():
-                operands = [first.get(a, a) if isinstance(a, Var) else repr(a) for a in eqn.invars]
-                key = eqn.primitive, repr(eqn.params), *operands
-                first[eqn.outvars[0]] = computed.setdefault(key, eqn.outvars[0])
-        return first
+        is_scalar = lambda eqn: eqn.primitive.name in _SCALAR_WORK and not eqn.outvars[0].aval.shape
+        return first_twins(self._graph, is_scalar)
 
     def _updates_state(self, chain: Chain) -> bool:
         graph, results = self._graph, chain.translation.results

@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, Var
 
 from jaxfuse import _jax
 from jaxfuse.analysis.shardings import Shardings
+from jaxfuse.analysis.ties import Run, Tie, Ties
 from jaxfuse.arguments import format_bytes, format_flops
 from jaxfuse.context import Context, shardings_in
 from jaxfuse.cost.work import flops, total_flops
@@ -85,7 +86,8 @@ def _hand_on_less(
 ) -> ClosedJaxpr | None:
     body, needed = pair.body, variables(pair.residuals.values())
     free: set[Var] = set(body.invars)
-    cut = cheapest_cut(body, range(len(body.eqns)), needed, price, free)
+    ties = Ties.across(pair.graph, pair.writer, pair.reader)
+    cut = cheapest_cut(ties, range(len(body.eqns)), needed, price, free)
     stored, before = ([nbytes(v) for v in each if v not in free] for each in (cut.stored, needed))
     if (freed := sum(before) - sum(stored)) <= 0:
         return None
@@ -120,6 +122,9 @@ class SegmentLoops:
                 )
                 context.declined(reason, writer.eqn)
                 return None
+            if tie := _broken_by_segments(handover):
+                context.declined(f"a loop keeps its residuals: {tie}", tie.test)
+                return None
             work = total_flops(writer.view.body) * writer.length * scope.trips // shards
             context.applied(
                 f"a loop's {writer.length:,} steps are recomputed in segments of {steps}: "
@@ -137,3 +142,10 @@ class SegmentLoops:
 
         segmented = visit(flat, Scope())
         return jaxpr if segmented is flat else segmented
+
+
+def _broken_by_segments(handover: Handover) -> Tie | None:
+    """The whole body runs again, but what the loop also returns comes from its first run."""
+    ties = Ties.across(handover.graph, handover.writer, handover.reader)
+    body, residuals = range(len(handover.loops[0].body.eqns)), [*handover.residuals.values()]
+    return next(ties.broken_by(Run.of(ties.graph, body, residuals, body)), None)

@@ -66,6 +66,11 @@ class Obstacle(enum.Enum):
         "something of a zero cotangent",
         "take the gradient inside the fused function, and call that directly",
     )
+    TIE = (
+        "two conds would each compute a value that meets one of its own entries, and may round it "
+        "otherwise",
+        "conditional_block(..., residuals='save') computes it once",
+    )
     ELEMENTWISE = (
         "the discarded work is only elementwise, and XLA fuses it with the select",
         FORCE,

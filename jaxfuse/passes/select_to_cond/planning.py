@@ -11,6 +11,8 @@ from scipy.sparse.csgraph import connected_components
 
 from jaxfuse.analysis import purity
 from jaxfuse.analysis.constants import find_constants
+from jaxfuse.analysis.sensitivity import Surroundings
+from jaxfuse.analysis.ties import Run, Ties
 from jaxfuse.analysis.uniformity import Uniformity
 from jaxfuse.cost.work import flops, seconds_of_branch, unfused_seconds
 from jaxfuse.ir import Graph, nbytes, size
@@ -69,6 +71,7 @@ class _Finder:
         self._graph, self._uniformity, self._terms = graph, uniformity, terms
         self._nested, self._forced, self._budget = nested, forced, budget
         self._constants = find_constants(graph.jaxpr, {})
+        self._ties = Ties(graph, Surroundings(nested=nested))
         self._claimed: set[int] = set()
         self._too_cheap: set[int] = set()
         self.declined: list[tuple[Obstacle, int]] = []
@@ -76,7 +79,7 @@ class _Finder:
     def consider(self, predicate: Predicate) -> Move | None:
         graph = self._graph
         gates = [i for i in predicate.gates if i not in self._claimed and i not in self._too_cheap]
-        if not gates:
+        if not gates or predicate.copies[0] in self._constants:  # XLA drops what that discards.
             return None
 
         pred = predicate.copies[0]
@@ -139,11 +142,24 @@ class _Finder:
                 if skipped and not reason:
                     paying.append(stage)
             if len(paying) == len(stages):
+                if self._breaks_a_tie(regions, outcomes):
+                    return [], Obstacle.TIE
                 reason = None if self._forced else self._why_too_much_repeats(regions, outcomes)
                 return ([], reason) if reason else (regions, None)
             stages = paying
             outcomes.restrict([index for stage in stages for index in stage])
         return [], first_reason
+
+    def _breaks_a_tie(self, regions: list[Region], outcomes: Outcomes) -> bool:
+        """Each `cond` has its own copy of the work that it shares with an earlier one."""
+        graph, done = self._graph, set[int]()
+        for region in regions:
+            if not done.isdisjoint(region.members):
+                run = Run.of(graph, region.members, region.outputs, outcomes.members)
+                if any(self._ties.broken_by(run)):
+                    return True
+            done.update(region.members)
+        return False
 
     def _why_too_much_repeats(self, regions: list[Region], outcomes: Outcomes) -> Obstacle | None:
         before = self._work(outcomes.members)

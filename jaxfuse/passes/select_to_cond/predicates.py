@@ -1,13 +1,11 @@
 """The scalar bools that choose between values, through a select or a multiplication."""
 
 import dataclasses
-from collections.abc import Hashable
 
-import numpy as np
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
-from jaxfuse import _jax
 from jaxfuse._jax import Atom
+from jaxfuse.analysis.twins import first_twins
 from jaxfuse.ir import (
     Graph,
     is_array,
@@ -49,7 +47,7 @@ def find_predicates(graph: Graph) -> list[Predicate]:
             gated += [(index, root) for atom in choosers if (root := _root(graph, atom))]
     if not gated:
         return []
-    first_copy = _first_copies(graph)
+    first_copy = first_twins(graph, _is_scalar_work)
     grouped: dict[Var, list[tuple[int, Var]]] = {}
     for index, root in gated:
         grouped.setdefault(first_copy.get(root, root), []).append((index, root))
@@ -79,20 +77,6 @@ def _root(graph: Graph, atom: Atom) -> Var | None:
     return root
 
 
-def _first_copies(graph: Graph) -> dict[Var, Var]:
-    """Maps each scalar to the first that is computed the same way, as one is for every leaf."""
-    first_copy: dict[Var, Var] = {}
-    by_recipe: dict[Hashable, Var] = {}
-
-    def identify(atom: Atom) -> Hashable:
-        if isinstance(atom, Var):
-            return first_copy.get(atom, atom)
-        return atom.aval, np.asarray(atom.val).tobytes()
-
-    for eqn in graph.eqns:
-        if eqn.primitive.name not in _REPEATABLE or _jax.has_side_effects(eqn):
-            continue
-        if len(eqn.outvars) == 1 and size(out := eqn.outvars[0]) == 1:
-            recipe = eqn.primitive, tuple(eqn.params.items()), tuple(map(identify, eqn.invars))
-            first_copy[out] = by_recipe.setdefault(recipe, out)
-    return first_copy
+def _is_scalar_work(eqn: JaxprEqn) -> bool:
+    """An optimizer computes its predicate again for every leaf."""
+    return eqn.primitive.name in _REPEATABLE and size(eqn.outvars[0]) == 1

@@ -26,6 +26,7 @@ from jaxfuse.passes.tile_rows.planning import MOST_TILES, Plan, plan
 from jaxfuse.passes.tile_rows.products import with_small_left_factors
 from jaxfuse.passes.tile_rows.regions import TileRegions
 from jaxfuse.passes.tile_rows.sharding import StatedShardings, has_idle_axis
+from jaxfuse.passes.tile_rows.twins import with_twins_merged
 from jaxfuse.transforms.indexing import with_batching_axes
 from jaxfuse.transforms.shards import shard_by_shard
 from jaxfuse.transforms.splicing import Edit, as_function, with_derivative_of
@@ -78,7 +79,9 @@ class TileRows(Offering):
             yield Option(functools.partial(self._rewrite, terms), "tiling", _FORCE, "memory")
 
     def _rewrite(self, terms: Terms, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
-        ready = descend(descend(jaxpr, with_margins_cut_first), with_batching_axes)
+        ready = jaxpr
+        for prepare in with_twins_merged, with_margins_cut_first, with_batching_axes:
+            ready = descend(ready, prepare)
         if (compiler := terms.target.compiler).transposes_left_factor:
             ready = descend(
                 ready, functools.partial(with_small_left_factors, compiler.lopsided_factors)

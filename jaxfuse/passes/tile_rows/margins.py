@@ -21,6 +21,7 @@ from jaxfuse.analysis.dimensions import primitive_flows
 from jaxfuse.context import Context
 from jaxfuse.ir import Graph, Scope, descend, primitives, size
 from jaxfuse.ir.flows import Flow, Partial
+from jaxfuse.passes.tile_rows.twins import with_twins_merged
 from jaxfuse.transforms.splicing import Edit
 from jaxfuse.transforms.tiles import widen_sum
 
@@ -37,8 +38,10 @@ class CutMarginsFirst:
     """`with_margins_cut_first`, as a pass."""
 
     def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
-        if (cut := descend(jaxpr, with_margins_cut_first)) is not jaxpr:
-            context.applied("a slice is taken before a product, which can then be tiled")
+        merged = descend(jaxpr, with_twins_merged)
+        if (cut := descend(merged, with_margins_cut_first)) is merged:
+            return jaxpr
+        context.applied("a slice is taken before a product, which can then be tiled")
         return cut
 
 

@@ -17,14 +17,16 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxfuse import _jax
 from jaxfuse.analysis.regions import MOST_STAGES, NEGLIGIBLE, Regions, Stage
+from jaxfuse.analysis.sensitivity import Surroundings
 from jaxfuse.analysis.shardings import Shardings, without
 from jaxfuse.analysis.stretches import Stretch
+from jaxfuse.analysis.ties import Ties
 from jaxfuse.arguments import format_flops
 from jaxfuse.context import Context, on_one_device, shardings_in, target_of
 from jaxfuse.cost import Target
 from jaxfuse.cost.stages import StageCost
 from jaxfuse.cost.work import flops
-from jaxfuse.ir import Graph, Scope, bodies, inline_calls, size, walk
+from jaxfuse.ir import Graph, Scope, bodies, descend, inline_calls, size, walk
 from jaxfuse.ir.flows import Part
 from jaxfuse.ir.scopes import rewrite_bodies
 from jaxfuse.passes.tile_rows.calls import with_calls_opened
@@ -32,6 +34,7 @@ from jaxfuse.passes.tile_rows.masks import with_masks_inside
 from jaxfuse.passes.tile_rows.products import with_small_left_factors
 from jaxfuse.passes.tile_rows.sharding import has_idle_axis
 from jaxfuse.passes.tile_rows.transposes import with_fewer_transposes
+from jaxfuse.passes.tile_rows.twins import with_twins_merged
 from jaxfuse.transforms.shards import Split, runs_in_shard, shard_by_shard
 from jaxfuse.transforms.splicing import Edit, FlatFunction, as_function, with_derivative_of
 from jaxfuse.transforms.tile_loop import tile_loop
@@ -57,11 +60,11 @@ class TileRegions:
 
     def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         for elements in self.elements:
-            ready = with_masks_inside(jaxpr, elements / NEGLIGIBLE)
+            ready = with_masks_inside(descend(jaxpr, with_twins_merged), elements / NEGLIGIBLE)
             shardings = shardings_in(context, ready)
             settings = self.tile_bytes, self.with_loops, target_of(context)
             tiler = _Tiler(elements, *settings, shardings, context)
-            tiled = tiler.everywhere(ready, Scope())
+            tiled = tiler.everywhere(ready, Scope(), Surroundings(nested=context.nested))
             jaxpr = jaxpr if tiled is ready else tiled
         return jaxpr
 
@@ -83,15 +86,21 @@ class _Tiler:
     # For each region inside those loops, how many loops make it.
     inner_loops: list[int] = dataclasses.field(default_factory=list)
 
-    def everywhere(self, jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
+    def everywhere(self, jaxpr: ClosedJaxpr, scope: Scope, around: Surroundings) -> ClosedJaxpr:
         if not any(size(var) == self.elements for eqn, _ in walk(jaxpr) for var in eqn.outvars):
             return jaxpr
         untiled = {body.jaxpr for eqn in jaxpr.eqns for body in bodies(eqn)}
+        ties = Ties(Graph(jaxpr), around)
         if reason := self._obstacle(jaxpr, scope):
             self.context.declined(reason)
         else:
-            jaxpr = self.tile(jaxpr, scope.trips)
-        inside = lambda body, own: self.everywhere(body, own) if body.jaxpr in untiled else body
+            jaxpr = self.tile(ties, scope.trips)
+
+        def inside(body: ClosedJaxpr, own: Scope) -> ClosedJaxpr:
+            if body.jaxpr not in untiled:
+                return body
+            return self.everywhere(body, own, ties.around(body.jaxpr.outvars, own.parents[-1]))
+
         return rewrite_bodies(jaxpr, scope, inside)
 
     def _obstacle(self, jaxpr: ClosedJaxpr, scope: Scope) -> str | None:
@@ -105,18 +114,22 @@ class _Tiler:
             return "the shardings of the rows can't be seen here"
         return None if self.shardings.has_one_mesh else "the step's values lie on two meshes"
 
-    def tile(self, jaxpr: ClosedJaxpr, trips: int = 1) -> ClosedJaxpr:
-        regions, plans = self._plan(jaxpr)
+    def tile(self, ties: Ties, trips: int = 1) -> ClosedJaxpr:
+        jaxpr = ties.graph.jaxpr
+        regions, plans = self._plan(ties)
         if not all(plans) or not regions.is_complete:
             opened = with_calls_opened(jaxpr, self.elements / 2)
             if opened is not jaxpr:
                 self.shardings.extend(opened)
-                regions, plans = self._plan(opened)
+                regions, plans = self._plan(Ties(Graph(opened), ties.surroundings))
         graph = regions.graph
         for region in (each for each, plan in zip(regions.found, plans) if not plan):
             if not self.level:
                 reason = f"no {MOST_STAGES} loops over tiles could make {_type(region.largest)}"
-                self.context.declined(reason, graph.eqns[graph.producer[region.largest]])
+                eqn = graph.eqns[graph.producer[region.largest]]
+                if tie := regions.obstacles.get(region.largest):
+                    reason, eqn = f"{_type(region.largest)} stays whole: {tie}", tie.test
+                self.context.declined(reason, eqn)
         edit = Edit(graph)
         for stages in _without_cycles(
             [each for each in plans if self._shrinks(each)], regions.bits
@@ -124,7 +137,7 @@ class _Tiler:
             for stage in stages:
                 if not self.level:
                     self.counts.clear()
-                self._replace(edit, stage)
+                self._replace(edit, stage, regions.ties)
             if self.level:
                 self.inner_loops.append(len(stages))
             else:
@@ -133,8 +146,8 @@ class _Tiler:
         tiled = edit.finish()
         return jaxpr if tiled is graph.jaxpr else tiled
 
-    def _plan(self, jaxpr: ClosedJaxpr) -> tuple[Regions, list[Sequence[Stage]]]:
-        regions = Regions(Graph(jaxpr), self.elements, self.with_loops)
+    def _plan(self, ties: Ties) -> tuple[Regions, list[Sequence[Stage]]]:
+        regions = Regions(ties, self.elements, self.with_loops)
         return regions, [regions.stages(region, self._price) for region in regions.found]
 
     def _cost(self, stage: Stage) -> StageCost:
@@ -156,13 +169,11 @@ class _Tiler:
     def _shrinks(self, stages: Sequence[Stage]) -> bool:
         return any(self._cost(stage).wanted_tiles > 1 for stage in stages)
 
-    def _replace(self, edit: Edit, stage: Stage) -> None:
+    def _replace(self, edit: Edit, stage: Stage, ties: Ties) -> None:
         stretch, results = _on_its_own(stage)
         cost, inputs = self._cost(stage), inputs_of(stretch)
-        if cost.mesh_axes:
-            fun = self._in_shards(stage, stretch, cost)
-        else:
-            fun = self._in_tiles(stage, stretch, cost)
+        around = ties.around([results[var] for var in stretch.outputs])
+        fun = (self._in_shards if cost.mesh_axes else self._in_tiles)(stage, stretch, cost, around)
         if derivatives_differ(stretch):
             whole = as_function(stretch.graph, stretch.flows.keys(), inputs, stretch.outputs)
             fun = with_derivative_of(whole, fun)
@@ -174,7 +185,9 @@ class _Tiler:
 
         edit.replace(stage.sinks.keys(), at_the_sink, inputs, [results[v] for v in stretch.outputs])
 
-    def _in_tiles(self, stage: Stage, stretch: Stretch, cost: StageCost) -> FlatFunction:
+    def _in_tiles(
+        self, stage: Stage, stretch: Stretch, cost: StageCost, around: Surroundings
+    ) -> FlatFunction:
         self.counts.append(cost.tiles)
         inner = dataclasses.replace(self, most_tiles=self.most_tiles // cost.tiles)
         specs = [self.shardings[var] for var, _ in stretch.inputs]
@@ -182,7 +195,7 @@ class _Tiler:
         def within(tile: ClosedJaxpr, rows: int) -> ClosedJaxpr:
             elements = size(stage.region.largest) // stage.rows * rows
             if cost.tiles < cost.wanted_tiles:
-                tile = inner._deeper(tile, specs, elements)
+                tile = inner._deeper(tile, specs, elements, around)
             if (compiler := self.target.compiler).transposes_left_factor:
                 tile = with_fewer_transposes(tile, elements / 2)
                 tile = with_small_left_factors(compiler.lopsided_factors, tile, Scope(), True)
@@ -190,21 +203,26 @@ class _Tiler:
 
         return tile_loop(stretch, cost.tiles, within)
 
-    def _in_shards(self, stage: Stage, stretch: Stretch, cost: StageCost) -> FlatFunction:
+    def _in_shards(
+        self, stage: Stage, stretch: Stretch, cost: StageCost, around: Surroundings
+    ) -> FlatFunction:
         """Weights are gathered once for a shard, and its sums are reduced once."""
         shardings, axes = self.shardings, cost.mesh_axes
         assert shardings.mesh is not None
         specs = [without(shardings[var], axes) for var, _ in stretch.inputs]
         elements = size(stage.region.largest) // shardings.count(axes)
-        within = lambda shard: self._deeper(shard, specs, elements)
+        within = lambda shard: self._deeper(shard, specs, elements, around)
         return shard_by_shard(stretch, Split.beside_others(shardings.mesh, axes), within)
 
-    def _deeper(self, part: ClosedJaxpr, specs: Sequence[tuple], elements: int) -> ClosedJaxpr:
+    def _deeper(
+        self, part: ClosedJaxpr, specs: Sequence[tuple], elements: int, around: Surroundings
+    ) -> ClosedJaxpr:
         if self.level + 1 == _MOST_LEVELS:
             return part
         shardings = self.shardings.of_part(part, [(), *specs])
         changes = {"elements": elements, "shardings": shardings, "level": self.level + 1}
-        return dataclasses.replace(self, **changes).tile(inline_calls(part))  # type: ignore[arg-type]
+        ties = Ties(Graph(inline_calls(part)), around)
+        return dataclasses.replace(self, **changes).tile(ties)  # type: ignore[arg-type]
 
     def _report(self, stages: Sequence[Stage], trips: int) -> None:
         graph, largest = stages[0].graph, stages[0].region.largest

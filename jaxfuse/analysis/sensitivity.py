@@ -1,0 +1,133 @@
+"""Where the last bits of a value can decide a result: in a comparison, a root or a quotient.
+
+Every use counts as such, unless the table of primitives says that it is harmless.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+
+from jaxfuse import _jax
+from jaxfuse._jax import Atom
+from jaxfuse.ir import Family, Form, Slope, control, is_inexact, primitives, rule_for, variables
+
+COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    """What lies around a jaxpr.
+
+    Attributes:
+        exposed: For each of its results, whether it may reach a sensitive use. By default none does.
+        backward: Whether it is a body of the backward pass. Its own equations don't say so.
+        nested: Whether it may be differentiated later, which turns each kink into a jump.
+    """
+
+    exposed: Sequence[bool] = ()
+    backward: bool = False
+    nested: bool = False
+
+
+def sensitive_operands(eqn: JaxprEqn, nested: bool) -> list[int]:
+    """The positions of the floats on whose last bits the equation may turn. Bodies don't count."""
+    rule, name = rule_for(eqn), eqn.primitive.name
+    floats = [at for at, x in enumerate(eqn.invars) if isinstance(x, Var) and is_inexact(x)]
+    if rule.form:
+        return floats if nested and rule.form is Form.CUSTOM_DERIVATIVE else []
+    if name == "convert_element_type":
+        return [] if is_inexact(eqn.outvars[0]) else floats
+    if name == "div":
+        return [at for at in floats if at == 1]
+    if rule.bilinear or rule.slope >= (Slope.SMOOTH if nested else Slope.KINKED):
+        return []
+    if name == "integer_pow" and eqn.params["y"] >= 0:
+        return []
+    if name in COMPARISONS and _tests_for_special_values(*eqn.invars):
+        return []
+    linear = range(len(eqn.invars))[rule.linear] if rule.linear else ()
+    return [at for at in floats if at not in linear]
+
+
+def _tests_for_special_values(left: Atom, right: Atom) -> bool:
+    bounds = (x.val for x in (left, right) if isinstance(x, Literal) and is_inexact(x))
+    return left is right or any(np.isinf(bound).all() for bound in bounds)
+
+
+def is_backward(eqn: JaxprEqn, in_backward_body: bool) -> bool:
+    """A body of the backward pass may also hold forward work, which it does again."""
+    if _jax.is_in_scope(eqn, "rematted_computation"):
+        return False
+    return _jax.is_backward(eqn) or (in_backward_body and not _jax.is_differentiated(eqn))
+
+
+def sums_cotangents(eqn: JaxprEqn, in_backward_body: bool) -> bool:
+    """Such a sum is in no fixed order under `jit` either, so nothing can rely on its last bits."""
+    rule = rule_for(eqn)
+    sums = rule.family is Family.CONTRACTION or (rule.family is Family.REDUCTION and rule.linear)
+    return bool(sums) and is_backward(eqn, in_backward_body)
+
+
+class Exposure:
+    """The values of a jaxpr, at any depth, whose last bits may reach a sensitive use.
+
+    Attributes:
+        guarded: For each select that may hide a NaN, as `where(x > 0, sqrt(x), 0)` does, the
+            positions of the cases that may hold one.
+    """
+
+    def __init__(
+        self, jaxpr: ClosedJaxpr, around: Surroundings, backward_from: float = np.inf
+    ) -> None:
+        self._around, self._exposed = around, set[Var]()
+        self.guarded: dict[JaxprEqn, list[int]] = {}
+        self._visit(jaxpr, around.exposed, 0 if around.backward else backward_from)
+
+    def __contains__(self, atom: Atom) -> bool:
+        return isinstance(atom, Var) and atom in self._exposed
+
+    def _visit(self, jaxpr: ClosedJaxpr, results: Iterable[bool], backward_from: float) -> None:
+        self._expose(jaxpr.jaxpr.outvars, results)
+        self._find_guards(jaxpr)
+        for index, eqn in reversed(list(enumerate(jaxpr.eqns))):
+            backward = index >= backward_from
+            sensitive = sensitive_operands(eqn, self._around.nested)
+            self._exposed.update(eqn.invars[at] for at in sensitive)
+            if rule_for(eqn).form:
+                self._enter(eqn, 0 if is_backward(eqn, backward) else np.inf)
+            elif any(var in self for var in eqn.outvars) and not sums_cotangents(eqn, backward):
+                self._exposed.update(variables(eqn.invars))
+
+    def _find_guards(self, jaxpr: ClosedJaxpr) -> None:
+        doubtful: set[Var] = set()
+        for eqn in (each for each in jaxpr.eqns if each.primitive.name in primitives.ELEMENTWISE):
+            shape = getattr(eqn.outvars[0].aval, "shape", None)
+            read = [
+                at
+                for at, x in enumerate(eqn.invars)
+                if isinstance(x, Var) and x in doubtful and x.aval.shape == shape
+            ]
+            if read and eqn.primitive.name == "select_n":
+                self.guarded[eqn] = read
+                self._exposed.update(variables(eqn.invars[at] for at in (0, *read)))
+            elif is_inexact(eqn.outvars[0]) and (read or sensitive_operands(eqn, False)):
+                doubtful.update(eqn.outvars)
+
+    def _enter(self, eqn: JaxprEqn, backward_from: float) -> None:
+        view, results, known = control(eqn), [var in self for var in eqn.outvars], None
+        tests = [(view.test, [True])] if view.test else []
+        while results != known:
+            known = list(results)
+            for body, own in (*((branch, results) for branch in view.branches), *tests):
+                self._visit(body, own, backward_from)
+            for source, result in view.threaded.items():
+                results[result] |= bool(tests) or view.body.jaxpr.invars[source] in self
+        self._exposed.update(variables(eqn.invars[: view.steering]))
+        self._expose(view.inputs(eqn.invars)[view.carry], results)
+        for body in view.branches:
+            self._expose(view.inputs(eqn.invars), (var in self for var in body.jaxpr.invars))
+
+    def _expose(self, atoms: Sequence[Atom], chosen: Iterable[bool]) -> None:
+        self._exposed.update(variables(atom for atom, each in zip(atoms, chosen) if each))
