@@ -13,7 +13,7 @@ from benchmarks.targets import AS_FAST, AS_SMALL, BENCHMARKS, benchmark, compile
 from jaxfuse.context import live_flops
 from jaxfuse.cost.compiled import peak_bytes
 from jaxfuse.cost.traffic import bytes_sent
-from jaxfuse.planner.capacity import allocator_bytes
+from jaxfuse.planner.capacity import room_on
 
 GIB = 2**30
 
@@ -180,7 +180,7 @@ for name in llm_by_hand.BY_HAND:
 
 @benchmark
 def h100_no_limit_given():
-    allocator = allocator_bytes(jaxfuse.offline_devices("h100"))
+    allocator = room_on(jaxfuse.offline_devices("h100")).pool
     yield from fitted("naive_fsdp", allocator / GIB, 1.35)
 
 

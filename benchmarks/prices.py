@@ -13,7 +13,7 @@ from jax import lax
 
 from benchmarks.measure import race
 
-# With how many applications a chain of each outlasts its memory traffic.
+# With how many terms a sum of each outlasts its memory traffic.
 FUNCTIONS = {
     "mul": (lambda x: x * x, 64),
     "div": (lambda x: 1 / x, 32),
@@ -90,15 +90,10 @@ def memory(elements):
 
 
 def function(name, elements):
-    """Each link also has a product and a sum, which keep the values in range."""
-    fun, links = FUNCTIONS[name]
-
-    def chain(x):
-        for _ in range(links):
-            x = x + 1e-5 * fun(x)
-        return x
-
-    return {"ns": 1e9 * seconds(chain, uniform(elements), in_place=True) / links / elements}
+    """The terms are independent, as elements are. Each also takes two additions."""
+    fun, terms = FUNCTIONS[name]
+    total = lambda x: x + 1e-7 * sum(fun(x + 1e-3 * n) for n in range(terms))
+    return {"ns": 1e9 * seconds(total, uniform(elements), in_place=True) / terms / elements}
 
 
 def product(dtype, options, n):

@@ -9,6 +9,7 @@ import jax
 from jax.sharding import Sharding
 
 from jaxfuse import _jax
+from jaxfuse._jax import meeting
 from jaxfuse._jax.dispatch import Call, Program
 from jaxfuse.context import Context, Pass
 from jaxfuse.cost.offline import offline_memory
@@ -63,7 +64,7 @@ class Programs:
         self._by_placement: Any = _jax.cache_by_jaxpr(lambda jaxpr: {})
 
     def run(self, call: Call, shares_buffers: bool = False) -> tuple[Any, Any]:
-        prepared, leaves = self.prepare(call), call.leaves
+        prepared, leaves = self.prepare(call, runs=True), call.leaves
         # A step with effects comes through here on every call, so only its first one is checked.
         if shares_buffers or prepared.needed_copies or not prepared.has_run:
             if any(map(offline_memory, prepared.context.devices or ())):
@@ -92,7 +93,8 @@ class Programs:
         in_reach = prepared.choice.in_reach() if prepared.choice else ()
         return build_report(call, prepared.program, prepared.rewritten, prepared.context, in_reach)
 
-    def prepare(self, call: Call) -> Prepared:
+    def prepare(self, call: Call, runs: bool = False) -> Prepared:
+        """Only a call that `runs` may wait for other processes, since they must make it too."""
         devices = tuple(jax.devices()) if jax.device_count() == 1 else None
         shardings: tuple[Sharding | None, ...] = (None,) * len(call.leaves)
         if not _jax.is_nested():
@@ -104,7 +106,8 @@ class Programs:
         if placement not in prepared:
             platform = devices[0].platform if devices else jax.default_backend()
             context = Context(platform, devices, shardings, nested=_jax.is_nested())
-            prepared[placement] = self._rewrite(call, context)
+            with meeting.waiting(runs and not context.nested):
+                prepared[placement] = self._rewrite(call, context)
         return prepared[placement]
 
     def _rewrite(self, call: Call, context: Context) -> Prepared:

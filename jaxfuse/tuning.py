@@ -1,5 +1,6 @@
 """`tune`: timing candidate pass lists on the real device."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -120,6 +121,9 @@ def tune(fun: Callable[..., Any], *args: Any, **fuse_options: Any) -> Tuning:
         raise TypeError("tune runs the function, so args must be arrays, not shapes. Try explain.")
     checked: Any = fuse(fun, **fuse_options)
     usual = checked._options["passes"]
+    if jax.process_count() > 1:  # Otherwise the others would wait for one that fails to compile.
+        own = _jax.OWN_AUTOTUNING | (fuse_options.get("compiler_options") or {})
+        fuse_options |= {"compiler_options": own}
     rows, steps = _prepare(fun, args, usual, fuse_options)
     running = [(row, step) for row, step in zip(rows, steps) if not row.error]
     if not running:
@@ -133,6 +137,8 @@ def tune(fun: Callable[..., Any], *args: Any, **fuse_options: Any) -> Tuning:
                 if not row.error:
                     row.times.append(_time(step, args, calls))
             except _RUNTIME_ERRORS as error:
+                if jax.process_count() > 1:
+                    raise
                 row.times, row.error = [], _failure(error)
     return Tuning(rows, rows[_from_process_zero(choose(rows, default=1))])
 
@@ -167,27 +173,45 @@ def _prepare(
     for row in tqdm(list(_candidates(usual)), "jaxfuse: compiling", unit="try", leave=False):
         plain = {} if rows else {"memory_limit": None}
         step = fuse(fun, **options | {"passes": row.passes, "strict": True} | plain)
-        try:
+        program = None
+        with _noting_failure(row, is_reference=not rows):
             lowered = step.lower(*args)
             program = lowered.as_text(), repr(step._prepared_for(args).program.compiler_options)
-            if program in programs and len(rows) > 1:
-                continue
-            programs.add(program)
-            row.peak_bytes = peak_bytes(lowered.compile())
-            result = _outcome(step, _copies(args))
-            # If `jit` itself runs out of memory, the first candidate that runs is the reference.
-            check = check or _check_against(result, step, args)
-            if difference := check(result):
-                row.error = f"wrong: {difference}"
-        except Exception as error:
-            if not rows and not _jax.is_out_of_memory(error):
-                raise  # Plain `jit` rejects the function or its arguments.
-            row.error = _failure(error)
-        if not _in_all_processes(not row.error):
-            row.error = row.error or "failed in another process"
+        if _agree_on(row) and program in programs and len(rows) > 1:
+            continue
+        programs.add(program)
+        with _noting_failure(row, is_reference=not rows):
+            row.peak_bytes = None if row.error else peak_bytes(lowered.compile())
+        if _agree_on(row):
+            # A process that fails here leaves the others inside the step's collectives.
+            with _noting_failure(row, is_reference=not rows, must_raise=jax.process_count() > 1):
+                result = _outcome(step, _copies(args))
+                # If `jit` itself runs out of memory, the first candidate that runs is the reference.
+                check = check or _check_against(result, step, args)
+                if difference := check(result):
+                    row.error = f"wrong: {difference}"
+            _agree_on(row)
         rows.append(row)
         steps.append(step)
     return rows, steps
+
+
+@contextlib.contextmanager
+def _noting_failure(row: Row, is_reference: bool, must_raise: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        is_rejected_by_jit = is_reference and not _jax.is_out_of_memory(error)
+        if must_raise or is_rejected_by_jit:
+            raise
+        row.error = _failure(error)
+
+
+def _agree_on(row: Row) -> bool:
+    """Whether the candidate still stands in all processes. None goes on with it alone."""
+    if not multihost_utils.process_allgather(np.bool_(not row.error)).all():
+        row.error = row.error or "failed in another process"
+    return not row.error
 
 
 def _check_against(expected: Any, step: Fused, args: tuple[Any, ...]) -> Callable[..., str | None]:
@@ -238,7 +262,3 @@ def _time(step: Fused, args: tuple[Any, ...], calls: int) -> float:
 
 def _from_process_zero(value: int) -> int:
     return int(multihost_utils.broadcast_one_to_all(np.int32(value)))
-
-
-def _in_all_processes(holds: bool) -> bool:
-    return bool(multihost_utils.process_allgather(np.bool_(holds)).all())

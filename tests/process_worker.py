@@ -1,7 +1,9 @@
 """One of the two processes of `test_processes.py`. Prints what it found as one line of JSON."""
 
 import hashlib
+import itertools
 import json
+import re
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -16,6 +18,7 @@ from jaxlib import _jax
 
 import jaxfuse
 from benchmarks.workloads import place
+from jaxfuse._jax import meeting
 from jaxfuse.cost.compiled import read_figures
 from jaxfuse.kernels import agreement, probe
 from jaxfuse.kernels.mosaic import Mosaic
@@ -73,10 +76,52 @@ def smallest_device():
         id=device.id,
         process_index=device.process_index,
         client=device.client,
+        platform=device.platform,
         memory_stats=lambda: {"bytes_limit": 9000 - 1000 * device.process_index},
     )
     with mock.patch.object(capacity, "offline_memory", lambda device: None):
-        return capacity.allocator_bytes(list(map(like, jax.devices())))
+        return capacity.room_on(list(map(like, jax.devices()))).pool
+
+
+def one_fails_to_compile(mesh, process):
+    """What a limit raises, and what `tune` finds, if only process 1's compiler runs out of memory."""
+    compile_, calls = jax.stages.Lowered.compile, itertools.count(1)
+
+    def failing_on(call):
+        def compile_or_fail(*args, **kwargs):
+            if next(calls) == call and process == 1:
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Autotuning failed")
+            return compile_(*args, **kwargs)
+
+        return mock.patch.object(jax.stages.Lowered, "compile", compile_or_fail)
+
+    step, state, batches = training(mesh)
+    found = {"raised": None}
+    with failing_on(1):
+        try:
+            jaxfuse.fuse(step, memory_limit="1MiB").lower(state, batches)
+        except jaxfuse.JaxfuseError as error:
+            found["raised"] = str(error)
+    with failing_on(next(calls) + 2):
+        tuned = tune(step, {"a": state["a"]}, batches, passes=[jaxfuse.CoalesceCollectives()])
+    return found | {"failed": [row.name for row in tuned.rows if row.error]}
+
+
+def lowered_alone(process):
+    """Process 0 lowers while the other waits for it elsewhere. Returns what each fitted the step in."""
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("d",))
+    stats = lambda device: {"bytes_limit": (1 + process) << 30}
+    with (
+        mock.patch.object(type(jax.devices()[0]), "memory_stats", stats),
+        mock.patch.object(capacity, "_PATIENCE_SECONDS", 3600),
+        mock.patch.object(capacity, "answers", lambda _, *rest: meeting.answers("anew", *rest)),
+    ):
+        for turn in range(2):
+            if turn == process:
+                fused = jaxfuse.fuse(jnp.sin, memory_limit="auto")
+                report = str(fused.explain(place(np.ones(4, "float32"), mesh)))
+            multihost_utils.sync_global_devices("turn")
+    return re.search(r"fits in (\S+ \w+)", report)[1]
 
 
 def verdicts(process):
@@ -131,6 +176,7 @@ def main(port, process):
     errors = [row.error for row in tuned.rows if row.error]
     found = {"runs": runs, "tuned": repr(tuned.passes), "errors": errors}
     found |= {"limited": limited(mesh), "allocator": smallest_device()}
+    found |= {"one fails": one_fails_to_compile(mesh, process), "alone": lowered_alone(process)}
     print(json.dumps(found | {"kernels": verdicts(process)}), flush=True)
     jax.distributed.shutdown()
 

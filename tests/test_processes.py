@@ -7,10 +7,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
+import jax
 import pytest
 
 import jaxfuse
+from jaxfuse import _jax
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +60,24 @@ def test_a_limit_gives_both_one_program_that_fits_and_matches_jit(results):
 
 def test_both_go_by_the_smallest_device(results):
     assert [result["allocator"] for result in results] == [8000, 8000]
+
+
+def test_a_process_whose_compiler_fails_takes_no_other_program_alone(results):
+    first, second = (result["one fails"] for result in results)
+    assert first["raised"] is None and "in process 1" in second["raised"]
+    assert first["failed"] == second["failed"] == ["defaults"]
+
+
+def test_lowering_waits_for_no_other_process_and_the_late_one_follows_it(results):
+    assert [result["alone"] for result in results] == ["1008 MiB"] * 2
+
+
+def test_a_trial_on_gpus_shares_no_autotuning(h100s):
+    x = jax.ShapeDtypeStruct((64, 64), "float32", sharding=jax.NamedSharding(h100s(), jax.P()))
+    lowered = jax.jit(lambda x: x @ x).lower(x)
+    with mock.patch.object(lowered, "compile", wraps=lowered.compile) as compile_:
+        _jax.compile_alone(lowered, "gpu")
+    compile_.assert_called_with({"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False})
 
 
 def test_tune_gives_both_the_same_passes(results):

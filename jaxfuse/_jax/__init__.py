@@ -75,8 +75,10 @@ from jaxfuse._jax.jaxprs import (
 )
 from jaxfuse._jax.releases import CPU_KEEPS_BARRIERS, HAS_MOSAIC_GPU, HAS_TRITON
 from jaxfuse._jax.runtime import (
+    OWN_AUTOTUNING,
+    compile_alone,
     distributed_store,
-    gpu_memory_fraction,
+    gpu_allocator,
     is_nested,
     is_out_of_memory,
     is_shared_donation,
@@ -88,6 +90,7 @@ __all__ = [
     "CPU_KEEPS_BARRIERS",
     "HAS_MOSAIC_GPU",
     "HAS_TRITON",
+    "OWN_AUTOTUNING",
     "Atom",
     "Aval",
     "Axes",
@@ -103,6 +106,7 @@ __all__ = [
     "close",
     "closed_like",
     "closed_over",
+    "compile_alone",
     "cond_like",
     "constants_eqn",
     "context_of",
@@ -113,7 +117,7 @@ __all__ = [
     "frames",
     "function_called",
     "generator_of",
-    "gpu_memory_fraction",
+    "gpu_allocator",
     "has_side_effects",
     "has_tangent",
     "held_jaxprs",

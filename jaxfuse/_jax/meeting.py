@@ -5,8 +5,10 @@ A collective would hang if only some of them compiled. So they meet in the store
 """
 
 import contextlib
+import contextvars
 import hashlib
 import json
+import math
 import time
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -14,6 +16,18 @@ from typing import Any
 import jax
 
 from jaxfuse import _jax
+
+_waits = contextvars.ContextVar("waits", default=True)
+
+
+@contextlib.contextmanager
+def waiting(waits: bool) -> Iterator[None]:
+    """A process may trace or lower a step alone. It then goes by those that have answered already."""
+    token = _waits.set(waits)
+    try:
+        yield
+    finally:
+        _waits.reset(token)
 
 
 def answers(
@@ -27,7 +41,8 @@ def answers(
     _write_once(store, f"{folder}/{jax.process_index()}", own)
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         return dict(json.loads(store.key_value_try_get(f"{folder}/record")))
-    _write_once(store, f"{folder}/record", list(_poll(store, folder, processes, seconds)))
+    present = _poll(store, folder, processes, seconds if _waits.get() else 0)
+    _write_once(store, f"{folder}/record", list(present))
     return dict(_read(store, f"{folder}/record", seconds))
 
 
@@ -46,4 +61,6 @@ def _write_once(store: Any, key: str, value: Any) -> None:
 
 
 def _read(store: Any, key: str, seconds: float) -> Any:
-    return json.loads(store.blocking_key_value_get(key, int(1000 * max(seconds, 0.05))))
+    if seconds <= 0:
+        return json.loads(store.key_value_try_get(key))
+    return json.loads(store.blocking_key_value_get(key, math.ceil(1000 * seconds)))

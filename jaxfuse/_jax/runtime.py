@@ -1,9 +1,13 @@
 """The state of a call, and the runtime's errors."""
 
-from typing import Any
+import os
+from typing import Any, NamedTuple
 
 import jax
-from jax._src import core
+from jax._src import config, core
+
+# With these options a process tunes its GPU kernels by itself.
+OWN_AUTOTUNING = {"xla_gpu_shard_autotuning": False}
 
 
 def is_nested() -> bool:
@@ -33,12 +37,44 @@ def key_buffer(keys: Any) -> jax.Array:
     return keys._base_array
 
 
-def gpu_memory_fraction() -> float:
-    """The part of a GPU that JAX's allocator would take in this environment."""
+class GpuAllocator(NamedTuple):
+    """How JAX would take a GPU's memory in this environment.
+
+    Attributes:
+        fraction: The part of the card that its pool starts with, or is limited to.
+        reserves: Whether it takes that part at once.
+        grows: Whether it goes on to the whole card.
+        keeps_limit: Whether the limit that it reports is one. That of `cuda_async` isn't.
+        pinned_bytes: The most of the host's memory that it pins for each device.
+    """
+
+    fraction: float
+    reserves: bool
+    grows: bool
+    keeps_limit: bool
+    pinned_bytes: int
+
+
+def gpu_allocator() -> GpuAllocator:
     from jaxlib import xla_client
 
-    fraction: Any = xla_client.generate_pjrt_gpu_plugin_options().get("memory_fraction", 0.75)
-    return fraction
+    options: Any = xla_client.generate_pjrt_gpu_plugin_options()
+    reserves, is_async = options.get("preallocate", True), options["allocator"] == "cuda_async"
+    grows = is_async or (reserves and options.get("memory_fraction_policy", "").endswith("+"))
+    pinned = os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "").strip()
+    pinned_gib = int(pinned) if pinned.isdecimal() else 64  # As XLA reads it.
+    fraction = options.get("memory_fraction", 0.75)
+    return GpuAllocator(fraction, reserves, grows, not is_async, pinned_gib << 30)
+
+
+def compile_alone(lowered: jax.stages.Lowered, platform: str) -> jax.stages.Compiled:
+    """Waits for no other process, and gives the same program in each.
+
+    XLA would share its autotuning among them, and wait a day for one that failed or never came.
+    """
+    untuned = {"xla_gpu_autotune_level": 0, **OWN_AUTOTUNING}
+    with config.share_binary_between_hosts(False):
+        return lowered.compile(untuned if platform == "gpu" else None)
 
 
 def distributed_store() -> Any:

@@ -55,6 +55,11 @@ def temporary_bytes(compiled: jax.stages.Compiled) -> int:
     return memory.temp_size_in_bytes
 
 
+def host_bytes(compiled: jax.stages.Compiled) -> int:
+    """The temporaries in pinned host memory."""
+    return getattr(compiled.memory_analysis(), "host_temp_size_in_bytes", 0)
+
+
 def read_figures(compiled: jax.stages.Compiled) -> Figures:
     launches = moved = looped = 0
     collectives: Counter[str] = Counter()
@@ -67,8 +72,9 @@ def read_figures(compiled: jax.stages.Compiled) -> Figures:
             moved += trips * result_bytes(result)
             looped += trips * in_loop
     peak, temporaries = peak_bytes(compiled), temporary_bytes(compiled)
-    on_host = getattr(compiled.memory_analysis(), "host_temp_size_in_bytes", 0)
-    return Figures(peak, temporaries, launches, dict(collectives), moved, looped, on_host)
+    return Figures(
+        peak, temporaries, launches, dict(collectives), moved, looped, host_bytes(compiled)
+    )
 
 
 def _executed(text: str) -> Iterator[tuple[str, str, int, bool]]:

@@ -18,10 +18,16 @@ class Refusal:
     message: str
 
 
+def spans_processes(call: Call) -> bool:
+    return len({device.process_index for device in call.devices() or ()}) > 1
+
+
 def compile_or_refusal(call: Call, program: Program) -> jax.stages.Compiled | Refusal:
-    """Any other error of the compiler is raised."""
-    lowered = call.trace(program).lower()
+    """Any other error of the compiler is raised. It waits for no other process."""
+    lowered, devices = call.trace(program).lower(), call.devices()
     try:
+        if devices and spans_processes(call):
+            return _jax.compile_alone(lowered, devices[0].platform)
         return lowered.compile()
     except Exception as error:
         if not _jax.is_out_of_memory(error):

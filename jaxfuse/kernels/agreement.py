@@ -18,8 +18,8 @@ def agreed(question: str, processes: Collection[int], own_fault: str | None) -> 
     for process in sorted(processes):
         if process not in faults:
             raise NoAnswer(
-                f"process {process} did not compile this step within "
-                f"{PATIENCE_SECONDS} s of another, so whether its GPUs run kernels is not known"
+                f"process {process} did not compile this step in time, so whether its GPUs run "
+                f"kernels is not known. A call waits {PATIENCE_SECONDS} s for it, and lower doesn't"
             )
         if faults[process]:
             return f"in process {process}, {faults[process]}"

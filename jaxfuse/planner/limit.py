@@ -50,6 +50,12 @@ class Fitter:
         self._tries: dict[object, Measured | Refusal] = {}
         self._progress: tqdm | None = None
 
+    def fits_as_it_is(self, limit: int) -> bool:
+        usual = self._recipes.usual
+        if self._recipes.estimate(usual).peak_bytes > _HOPELESS * limit:
+            return False
+        return isinstance(found := self._try(usual), Measured) and found.peak <= limit
+
     def within(self, limit: int) -> Choice | Miss:
         """The first candidate whose compiled peak is within `limit`."""
         with self._showing(f"in {format_bytes(limit)}"):

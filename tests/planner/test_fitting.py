@@ -13,9 +13,8 @@ from jax import lax
 
 import jaxfuse
 from benchmarks.workloads import place
-from jaxfuse import fitting
-from jaxfuse.cost.compiled import peak_bytes
-from jaxfuse.planner.capacity import allocator_bytes, less_headroom
+from jaxfuse.cost.compiled import host_bytes, peak_bytes
+from jaxfuse.passes.recompute import Offload
 
 
 def step(w, x):
@@ -37,7 +36,11 @@ def said(error, pattern):
 
 @pytest.fixture
 def device_of(monkeypatch):
-    return lambda size: monkeypatch.setattr(fitting, "allocator_bytes", lambda devices: size)
+    def report(limit, **stats):
+        stats["bytes_limit"] = limit
+        monkeypatch.setattr(type(jax.devices()[0]), "memory_stats", lambda device: stats)
+
+    return report
 
 
 def test_a_step_too_large_for_its_device_is_fitted_with_one_line(device_of, caplog):
@@ -132,4 +135,52 @@ def test_auto_is_three_quarters_of_a_gpu_less_headroom(model, gib, h100s, monkey
         jaxfuse.fuse(lambda x: x @ x, memory_limit="auto").explain(x)
     )
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".375")
-    assert less_headroom(allocator_bytes(devices)) == gib * 2**29
+    report = jaxfuse.fuse(lambda x: x @ x, memory_limit="auto").explain(x)
+    assert said(report, "fits in {}") == pytest.approx(gib * 2**29, rel=1e-3)
+
+
+def peak_under(fun=step, **options):
+    return peak_bytes(jaxfuse.fuse(fun, **options).lower(*ARGS).compile())
+
+
+@pytest.mark.parametrize("allocator", ["a pool that grows", "cuda_async"])
+def test_a_step_may_go_beyond_the_pool_but_is_fitted_into_it(allocator, device_of, monkeypatch):
+    def card_of(size):
+        if allocator == "cuda_async":
+            monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", allocator)
+            return device_of(size * 3 // 4)
+        device_of(size, pool_bytes=size * 3 // 4)
+
+    usual = peak_under(passes=())
+    card_of(card := int(1.15 * usual))
+    assert peak_under() == usual > 0.75 * card >= peak_under(memory_limit="auto")
+    card_of(card := int(1.03 * usual))  # That would leave too little for CUDA.
+    assert peak_under() <= 0.75 * card
+    card_of(card := int(1.15 * peak_under(memory_limit="least")))
+    assert 0.75 * card < peak_under(memory_limit="auto") <= 0.95 * card
+
+
+def test_a_device_whose_statistics_raise_has_no_size(monkeypatch):
+    def refuse(device):
+        raise jax.errors.JaxRuntimeError("INVALID_ARGUMENT: only for addressable PjRt devices")
+
+    monkeypatch.setattr(type(jax.devices()[0]), "memory_stats", refuse)
+    matches_jit(step, *ARGS, passes=None)
+    with pytest.raises(jaxfuse.JaxfuseError, match="needs a device that reports its size"):
+        peak_under(memory_limit="auto")
+
+
+def test_offloading_keeps_to_the_pool_of_pinned_memory(h100s, monkeypatch):
+    def loss(ws, x):
+        layer = lambda x, w: (jnp.tanh((x - x.mean(0) - x.mean(1, keepdims=True)) @ w), None)
+        return lax.scan(jax.checkpoint(layer), x, ws)[0].sum()
+
+    def pinned_gib(pool):
+        monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", pool)
+        fused = jaxfuse.fuse(jax.grad(loss), passes=[Offload()])
+        return host_bytes(fused.lower(*args).compile()) / 2**30
+
+    args = place(
+        [jax.ShapeDtypeStruct(s, "float32") for s in ((64, 256, 256), (65536, 256))], h100s()
+    )
+    assert (pinned_gib("5"), pinned_gib("3")) == (pytest.approx(4, 0.01), 0)

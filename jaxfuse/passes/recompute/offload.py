@@ -19,10 +19,16 @@ from jaxfuse.passes.recompute.unrolled import cotangent_at
 from jaxfuse.transforms.handovers import Handover, rewrite_handovers
 from jaxfuse.transforms.splicing import Edit, barrier
 
+# Transfers of arguments and results are staged in pinned memory too.
+_SHARE_OF_THE_POOL = 0.95
+
 
 @dataclasses.dataclass(frozen=True)
 class Offload:
-    """Moves residuals that take at least `least_bytes` of a device, with those of their size."""
+    """Moves residuals that take at least `least_bytes` of a device, with those of their size.
+
+    It stops where the pool of pinned memory ends.
+    """
 
     least_bytes: float = 0
 
@@ -33,20 +39,32 @@ class Offload:
         shardings = shardings_in(context, flat := inline_calls(jaxpr))
         local = lambda var: nbytes(var) // shardings.shards(var)
 
+        room = _SHARE_OF_THE_POOL * _jax.gpu_allocator().pinned_bytes
+
+        def affordable(var: Var, graph: Graph) -> bool:
+            nonlocal room
+            if local(var) > room:
+                reason = "a residual stays on the device: the pool of pinned memory is too small"
+                hint = "raise XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB, if the host has the memory"
+                context.declined(reason, graph.eqns[graph.producer[var]], hint)
+                return False
+            room -= local(var)
+            return True
+
         def report(moved: list[Var], graph: Graph) -> None:
             message = f"{format_bytes(sum(map(local, moved)))} of residuals wait in host memory"
             context.applied(message, graph.eqns[graph.producer[max(moved, key=nbytes)]])
 
         def stacked(handover: Handover, scope: Scope) -> ClosedJaxpr | None:
-            moved = [y for y in handover.residuals if _can_move(y) and local(y) >= self.least_bytes]
-            if not moved:
+            large = [y for y in handover.residuals if _can_move(y) and local(y) >= self.least_bytes]
+            if not (moved := [y for y in large if affordable(y, handover.graph)]):
                 return None
             report(moved, handover.graph)
             return _through_the_host(handover, set(moved))
 
         graph = Graph(rewrite_handovers(flat, stacked))
         edit = Edit(graph)
-        if moved := _move_unrolled(edit, local, self.least_bytes):
+        if moved := _move_unrolled(edit, local, self.least_bytes, affordable):
             report(moved, graph)
         return jaxpr if (result := edit.finish()) is flat else result
 
@@ -95,7 +113,12 @@ def _through_the_host(handover: Handover, moved: set[Var]) -> ClosedJaxpr:
     return edit.finish()
 
 
-def _move_unrolled(edit: Edit, local: Callable[[Var], int], least_bytes: float) -> list[Var]:
+def _move_unrolled(
+    edit: Edit,
+    local: Callable[[Var], int],
+    least_bytes: float,
+    affordable: Callable[[Var, Graph], bool],
+) -> list[Var]:
     """Each comes back when the backward pass has got to its first reader, and no sooner."""
     graph = edit.graph
     backward = {index for index, eqn in enumerate(graph.eqns) if _jax.is_backward(eqn)}
@@ -114,7 +137,7 @@ def _move_unrolled(edit: Edit, local: Callable[[Var], int], least_bytes: float) 
     moved = []
     for var in (each for each in residuals if totals[local(each)] >= least_bytes):
         first = min(backward.intersection(graph.consumers(var)))
-        if trigger := cotangent_at(graph, backward, first):
+        if (trigger := cotangent_at(graph, backward, first)) and affordable(var, graph):
             [away] = edit.emit(lambda x: [_to_host(x)], [var], graph.producer[var] + 0.5)
             fetch = lambda x, trigger: [_to_device(barrier(x, trigger)[0])]
             [back] = edit.emit(fetch, [away, trigger], first - 0.5)
