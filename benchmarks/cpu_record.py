@@ -25,7 +25,7 @@ def beside(figure, recorded, measured):
 def results():
     square, large = jnp.full((1024, 1024), 1e-3), jnp.ones(32 * MIB)
     rate = 2 * 1024**3 / seconds(lambda x: x @ square, square)
-    yield beside("product GFLOP/s: record, here", CPU.product_rate(4) / 1e9, rate / 1e9)
+    yield beside("product GFLOP/s: record, here", CPU.product_flops["F32"] / 1e9, rate / 1e9)
     in_place = seconds(lambda x: x + 1, large)
     yield beside("memory GB/s", CPU.bandwidth / 1e9, 2 * large.nbytes / in_place / 1e9)
     mapping = seconds(lambda x: x + 1, large, wrap=jax.jit) - in_place

@@ -138,7 +138,7 @@ class Computation:
         if eqn.primitive.name == "transpose" and not self._target.compiler.fuses_into_products:
             family = Family.INDEXING
         results = self._add(eqn, family, operands, eqn.outvars)
-        self.operations[-1].flops = effort(eqn)
+        self.operations[-1].flops = effort(eqn, self._target)
         if rule.exchange:
             sizes = self._shardings.axis_sizes
             share = rule.exchange.sent(math.prod(sizes.get(axis, 1) for axis in axes_of(eqn)))
@@ -235,7 +235,7 @@ class Computation:
         ]
         made = [Value(nbytes(var) // count, var) for var, count in zip(eqn.outvars, counts)]
         results = self._add(eqn, family, operands, made)
-        self.operations[-1].flops = effort(eqn) / plan.ways
+        self.operations[-1].flops = effort(eqn, self._target) / plan.ways
         for at, (var, spec) in enumerate(zip(eqn.outvars, plan.results)):
             kept = {axis for axes in shardings[var] for axis in axes}
             scattered = shardings.count([axis for axis in plan.summed if axis in kept])

@@ -60,7 +60,7 @@ class StageCost:
         for index, _ in stage.steps:
             eqn = stage.graph.eqns[index]
             shards = max(map(self.shardings.shards, (*eqn.invars, *eqn.outvars)))
-            work += seconds_of_work(eqn, effort(eqn) / shards, target)
+            work += seconds_of_work(eqn, effort(eqn, target) / shards, target)
         work /= _SUSTAINED if target.compiler.fuses_into_products else 1
         if self.mesh_axes:
             return work

@@ -11,8 +11,10 @@ from typing import Any
 import jax
 
 from jaxfuse import _jax
+from jaxfuse.ir import Price
 
 _GB, _TERA = 1e9, 1e12
+_UNITS = "F8", "F16", "TF32", "F32", "F64"
 _SHARE_IF_CACHED = 0.5  # A guess.
 
 
@@ -73,8 +75,9 @@ class Target:
         memory_bytes: All of its memory, or `None` where that is the host's.
         bandwidth: Bytes to or from that memory.
         link_bandwidth: Bytes that it sends to its neighbour.
-        product_flops: In matrix products, by the bytes of an element.
+        product_flops: In matrix products, by the type in which the factors are multiplied.
         elementwise_flops: In anything else.
+        flops_for: How many of those take as long as one element of other work.
         launch_seconds: What a kernel takes however small it is.
         branch_seconds: What a `cond` takes, or one test of a `while`.
         collective_seconds: What a collective takes however little it sends.
@@ -95,8 +98,9 @@ class Target:
     memory_bytes: int | None
     bandwidth: float
     link_bandwidth: float
-    product_flops: Mapping[int, float] = dataclasses.field(hash=False)
+    product_flops: Mapping[str, float] = dataclasses.field(hash=False)
     elementwise_flops: float
+    flops_for: Mapping[Price, float] = dataclasses.field(hash=False)
     launch_seconds: float
     branch_seconds: float
     collective_seconds: float
@@ -109,9 +113,6 @@ class Target:
     free_flops_per_byte: float = 8
     launch_bound_elements: int = 2**16
     least_shared_launches: int = 8
-
-    def product_rate(self, itemsize: int) -> float:
-        return self.product_flops[min(max(itemsize, 2), 8)]
 
     def share_from_memory(self, temporary_bytes: int | None) -> float:
         """What reading or writing a value costs, as a part of the usual. An input has `None`."""
@@ -145,8 +146,19 @@ CPU = Target(
     memory_bytes=None,
     bandwidth=20 * _GB,
     link_bandwidth=0.3 * _GB,
-    product_flops={2: 100e9, 4: 100e9, 8: 50e9},
+    product_flops=dict.fromkeys(("F8", "F16", "TF32", "F32"), 100e9) | {"F64": 50e9},
     elementwise_flops=20e9,
+    flops_for={
+        Price.ELEMENTARY: 8,
+        Price.COMPOUND: 40,
+        Price.SPECIAL: 250,
+        Price.ITERATED: 1800,
+        Price.DRAW: 180,
+        Price.CUMULATIVE: 70,
+        Price.SELECTION: 50,
+        Price.SORT: 180,
+        Price.FOURIER: 4,
+    },
     launch_seconds=0.5e-6,
     branch_seconds=2.5e-6,
     collective_seconds=500e-6,
@@ -160,7 +172,7 @@ CPU = Target(
 def _gpu(name: str, memory_bytes: int, gb: tuple[float, ...], tera: tuple[float, ...]) -> Target:
     """`gb` are the GB/s of memory, and of NVLink and PCIe one way.
 
-    `tera` are the dense TFLOP/s of 16-bit, TF32 and 64-bit products and of plain float32.
+    `tera` are the dense TFLOP/s of products in each of `_UNITS`. That of float32 serves all else.
     """
     return Target(
         name=name,
@@ -169,8 +181,19 @@ def _gpu(name: str, memory_bytes: int, gb: tuple[float, ...], tera: tuple[float,
         memory_bytes=memory_bytes,
         bandwidth=gb[0] * _GB,
         link_bandwidth=gb[1] * _GB,
-        product_flops={size: rate * _TERA for size, rate in zip((2, 4, 8), tera)},
-        elementwise_flops=tera[3] * _TERA,
+        product_flops={unit: rate * _TERA for unit, rate in zip(_UNITS, tera)},
+        elementwise_flops=tera[_UNITS.index("F32")] * _TERA,
+        flops_for={
+            Price.ELEMENTARY: 20,
+            Price.COMPOUND: 60,
+            Price.SPECIAL: 120,
+            Price.ITERATED: 2000,
+            Price.DRAW: 200,
+            Price.CUMULATIVE: 300,
+            Price.SELECTION: 1000,
+            Price.SORT: 500,
+            Price.FOURIER: 30,
+        },
         # Guesses. A `cond` waits while its predicate goes to the host, for about as long as an
         # H100 needs for 2**33 FLOPs.
         launch_seconds=1e-6,
@@ -181,10 +204,10 @@ def _gpu(name: str, memory_bytes: int, gb: tuple[float, ...], tera: tuple[float,
 
 
 # The SXM boards. docs/planner.md has each figure's source.
-A100 = _gpu("A100", 85_100_068_864, (2039, 300, 32), (312, 156, 19.5, 19.5))
-H100 = _gpu("H100", 84_942_979_072, (3350, 450, 64), (989, 495, 67, 67))
-H200 = _gpu("H200", 150_109_880_320, (4800, 450, 64), (989, 495, 67, 67))
-B200 = _gpu("B200", 191_502_876_672, (7700, 900, 64), (2250, 1100, 37, 75))
+A100 = _gpu("A100", 85_100_068_864, (2039, 300, 32), (312, 312, 156, 19.5, 19.5))
+H100 = _gpu("H100", 84_942_979_072, (3350, 450, 64), (1979, 989, 495, 67, 67))
+H200 = _gpu("H200", 150_109_880_320, (4800, 450, 64), (1979, 989, 495, 67, 67))
+B200 = _gpu("B200", 191_502_876_672, (7700, 900, 64), (4500, 2250, 1100, 75, 37))
 # By compute capability.
 _GENERATIONS = {8.0: A100, 9.0: H100, 10.0: B200}
 

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse import _jax
+from jaxfuse.cost.products import product_rate
 from jaxfuse.cost.target import Target
-from jaxfuse.ir import Family, Form, bodies, control, nbytes, rule_for, size
+from jaxfuse.ir import Family, Form, Price, bodies, control, is_inexact, nbytes, rule_for, size
 from jaxfuse.ir.control_flow import Control
 
-_FLOPS_PER_DRAW, _FLOPS_PER_COMPARISON = 100, 2
+Count = TypeVar("Count", int, float)
+
 # Not every result of a `cond` would have been fused away, nor every updated array copied.
 _SHARE_FUSED_AWAY, _SHARE_COPIED = 0.25, 0.4
 # The fewest for which anyone writes a loop. What gains on each trip gains at any number.
@@ -45,37 +48,47 @@ def flops(eqn: JaxprEqn) -> int:
     return getattr(eqn.params.get("reference"), "flops", 0)
 
 
-def flops_of_control(eqn: JaxprEqn, of_bodies: Sequence[int]) -> int:
+def flops_of_control(eqn: JaxprEqn, of_bodies: Sequence[Count]) -> Count:
     view = control(eqn)
     if view.form is Form.COND:
         return max(of_bodies)
-    return sum(of_bodies) * (1 if view.trips is None else view.trips)
+    return sum(of_bodies[1:], of_bodies[0]) * (1 if view.trips is None else view.trips)
 
 
 def total_flops(jaxpr: ClosedJaxpr) -> int:
     return sum(flops(eqn) for eqn in jaxpr.eqns)
 
 
-def effort(eqn: JaxprEqn) -> int:
-    """The `flops`, and as many for the work that isn't arithmetic as take as long."""
-    family = rule_for(eqn).family
-    if rule_for(eqn).form is Form.SHARD_MAP:  # Its body has one device's shapes.
-        lengths = eqn.params["mesh"].shape
-        return flops(eqn) * math.prod(lengths[axis] for axis in eqn.params["newly_manual_axes"])
-    if family is Family.DRAW:
-        return _FLOPS_PER_DRAW * size(eqn.outvars[0])
-    if family is Family.SORT:
-        return _FLOPS_PER_COMPARISON * size(eqn.invars[0]) * size(eqn.invars[0]).bit_length()
-    if family is Family.FACTORIZATION and eqn.invars:
+def effort(eqn: JaxprEqn, target: Target) -> float:
+    """The `flops`, and for work that isn't plain arithmetic as many as take as long."""
+    rule = rule_for(eqn)
+    if rule.form:
+        each = [sum(effort(inner, target) for inner in body.eqns) for body in bodies(eqn)]
+        if rule.form is not Form.SHARD_MAP:
+            return flops_of_control(eqn, each)
+        lengths = eqn.params["mesh"].shape  # Its body has one device's shapes.
+        return sum(each) * math.prod(lengths[axis] for axis in eqn.params["newly_manual_axes"])
+    if rule.family is Family.FACTORIZATION and eqn.invars:
         largest = max(eqn.invars, key=size)
         return size(largest) * min(largest.aval.shape[-2:], default=1)
-    return flops(eqn)
+    if rule.price is Price.PLAIN or (
+        eqn.primitive.name == "rem" and not is_inexact(eqn.outvars[0])
+    ):
+        return flops(eqn)
+    elements = max(map(size, (*eqn.invars, *eqn.outvars)))
+    return target.flops_for[rule.price] * elements * _levels(eqn, rule.price)
+
+
+def _levels(eqn: JaxprEqn, price: Price) -> float:
+    if price is Price.SORT:
+        return math.log2(max(eqn.invars[0].aval.shape[eqn.params["dimension"]], 1))
+    return math.log2(max(math.prod(eqn.params["fft_lengths"]), 1)) if price is Price.FOURIER else 1
 
 
 def seconds_of_work(eqn: JaxprEqn, count: float, target: Target) -> float:
     """How long that much of the equation's `effort` takes, if memory keeps up."""
     if rule_for(eqn).family in (Family.CONTRACTION, Family.FACTORIZATION):
-        return count / target.product_rate(eqn.outvars[0].aval.dtype.itemsize)
+        return count / product_rate(eqn, target)
     return count / target.elementwise_flops
 
 
@@ -93,7 +106,7 @@ def unfused_seconds(eqn: JaxprEqn, target: Target) -> float:
         # A select needs both the old array and the new one, so the update can't be in place.
         return _SHARE_COPIED * nbytes(eqn.outvars[0]) / target.bandwidth
     dear = rule.family in (Family.CONTRACTION, Family.FACTORIZATION, Family.SORT)
-    return seconds_of_work(eqn, effort(eqn), target) if dear else 0
+    return seconds_of_work(eqn, effort(eqn, target), target) if dear else 0
 
 
 def seconds_of_branch(result_bytes: int, target: Target) -> float:

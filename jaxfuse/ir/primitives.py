@@ -10,7 +10,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from jaxfuse.ir import flows
-from jaxfuse.ir.rules import Exchange, Family, Form, Kind, Rule, Slope
+from jaxfuse.ir.rules import Exchange, Family, Form, Kind, Price, Rule, Slope
 
 RULES: dict[str, Rule] = {}
 _UNKNOWN = Rule(Kind.UNKNOWN)
@@ -42,15 +42,18 @@ _arithmetic("""
     population_count round shift_left shift_right_arithmetic shift_right_logical sign xor
 """)
 _transcendental = partial(_elementwise, family=Family.TRANSCENDENTAL)
+_transcendental("div sqrt")
+_elementary = partial(_transcendental, price=Price.ELEMENTARY)
+_elementary("atan atanpi cos cosh cospi erf exp exp2 exp2m1 expm1", slope=_SMOOTH)
+_elementary("logistic sin sinh sinpi tanh", slope=_SMOOTH)
+_elementary("acos acospi asin asinpi log log1p log2 log2p1 rsqrt")
+_transcendental("asinh erfc", price=Price.COMPOUND, slope=_SMOOTH)
+_transcendental("acosh atanh bessel_i0e bessel_i1e erf_inv pow", price=Price.COMPOUND)
+_transcendental("atan2 atan2pi cbrt digamma lgamma rem tan tanpi", price=Price.SPECIAL)
 _transcendental(
-    "asinh atan atanpi cos cosh cospi erf erfc exp exp2 exp2m1 expm1 logistic sin sinh sinpi tanh",
-    slope=_SMOOTH,
+    "igamma igamma_grad_a igammac polygamma random_gamma_grad regularized_incomplete_beta zeta",
+    price=Price.ITERATED,
 )
-_transcendental("""
-    acos acosh acospi asin asinpi atan2 atan2pi atanh bessel_i0e bessel_i1e cbrt digamma div erf_inv
-    igamma igamma_grad_a igammac lgamma log log1p log2 log2p1 polygamma pow random_gamma_grad
-    regularized_incomplete_beta rem rsqrt sqrt tan tanpi zeta
-""")
 
 # Moving elements about.
 _moving = partial(_define, linear=_FIRST, keeps_values=True)
@@ -93,17 +96,18 @@ _reduction("reduce_prod", slope=_SMOOTH)
 _reduction("reduce_max reduce_min", slope=_KINKED)
 _reduction("argmax argmin reduce_and reduce_or reduce_xor")
 _window = partial(_define, family=Family.WINDOW)
-_window("cumsum", flows=flows.all_but("axis"), linear=_FIRST)
-_window("cumlogsumexp cumprod", flows=flows.all_but("axis"), slope=_SMOOTH)
-_window("cummax cummin", flows=flows.all_but("axis"), slope=_KINKED)
+_cumulative = partial(_window, flows=flows.all_but("axis"), price=Price.CUMULATIVE)
+_cumulative("cumsum", linear=_FIRST)
+_cumulative("cumlogsumexp cumprod", slope=_SMOOTH)
+_cumulative("cummax cummin", slope=_KINKED)
 _window("reduce_window_sum select_and_scatter_add", flows=flows.outside_window, linear=_FIRST)
 _window("reduce_window_max reduce_window_min", flows=flows.outside_window, slope=_KINKED)
 _window("reduce reduce_window select_and_gather_add select_and_scatter")
 _define("dot_general", family=Family.CONTRACTION, flows=flows.dot, bilinear=True)
 _define("conv_general_dilated", family=Family.CONTRACTION, flows=flows.convolution, bilinear=True)
-_define("fft", family=Family.SORT, linear=_FIRST)
-_define("sort", family=Family.SORT, flows=flows.all_but("dimension"))
-_define("top_k", family=Family.SORT, flows=flows.top_k)
+_define("fft", family=Family.SORT, price=Price.FOURIER, linear=_FIRST)
+_define("sort", family=Family.SORT, price=Price.SORT, flows=flows.all_but("dimension"))
+_define("top_k", family=Family.SORT, price=Price.SELECTION, flows=flows.top_k)
 _factorization = partial(_define, family=Family.FACTORIZATION)
 _factorization("ragged_dot_general", bilinear=True)
 _factorization("""
@@ -113,7 +117,7 @@ _factorization("""
 
 # Random numbers.
 _define("random_clone random_seed random_unwrap random_wrap", family=Family.KEY)
-_draw = partial(_define, family=Family.DRAW)
+_draw = partial(_define, family=Family.DRAW, price=Price.DRAW)
 _draw("random_bits", flows=flows.drawn)
 _draw("threefry2x32", flows=flows.aligned)
 _draw("""

@@ -69,6 +69,26 @@ class Family(enum.Enum):
     OTHER = enum.auto()
 
 
+class Price(enum.Enum):
+    """How much work an element takes. A device's record has a figure for each."""
+
+    PLAIN = enum.auto()
+    # A short polynomial, as `exp` or `tanh`.
+    ELEMENTARY = enum.auto()
+    # Several of those, as `erfc` or `pow`.
+    COMPOUND = enum.auto()
+    # A long series, or a call of the C library, as `lgamma` or `atan2`.
+    SPECIAL = enum.auto()
+    # A loop that runs until it converges, as `igamma`.
+    ITERATED = enum.auto()
+    DRAW = enum.auto()
+    CUMULATIVE = enum.auto()
+    SELECTION = enum.auto()
+    # These two are for each doubling of the axis's length.
+    SORT = enum.auto()
+    FOURIER = enum.auto()
+
+
 class Slope(enum.IntEnum):
     """What a change in the last bits of a float operand can do to a result."""
 
@@ -111,6 +131,7 @@ class Rule:
 
     kind: Kind = Kind.PURE
     family: Family = Family.OTHER
+    price: Price = Price.PLAIN
     form: Form | None = None
     exchange: Exchange | None = None
     flows: Callable[[JaxprEqn], Iterator[Flow]] | None = None

@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from jaxfuse.analysis import purity
 from jaxfuse.analysis.ties import Run, Ties
+from jaxfuse.cost import Target
 from jaxfuse.cost.work import effort
 from jaxfuse.ir import (
     Graph,
@@ -53,6 +54,7 @@ def can_repeat(eqn: JaxprEqn) -> bool:
 
 def cheapest_cut(
     ties: Ties,
+    target: Target,
     region: Collection[int],
     needed: Sequence[Var],
     flops_per_byte: float,
@@ -71,9 +73,12 @@ def cheapest_cut(
         if can_repeat(graph.eqns[index]) and not any(v in pinned for v in graph.eqns[index].outvars)
     }
     is_remade = lambda i: i in allowed and not any(var in free for var in graph.eqns[i].outvars)
+    efforts = {index: effort(graph.eqns[index], target) for index in allowed}
     together: set[tuple[int, int]] = set()
     for attempt in itertools.count():
-        cut = _minimum_cut(graph, sorted(allowed), needed, flops_per_byte, free, together)
+        cut = _minimum_cut(
+            graph, {i: efforts[i] for i in sorted(allowed)}, needed, flops_per_byte, free, together
+        )
         if not (broken := list(ties.broken_by(Run.of(graph, cut.repeated, needed, region)))):
             break
         for tie in broken:
@@ -94,13 +99,16 @@ def cheapest_cut(
 
 def _minimum_cut(
     graph: Graph,
-    repeatable: Sequence[int],
+    repeatable: Mapping[int, float],
     needed: Sequence[Var],
     flops_per_byte: float,
     free: Collection[Var],
     together: Collection[tuple[int, int]],
 ) -> Cut:
-    """The repeated equations lie on the sink's side. Of each pair, the second needs the first."""
+    """The repeated equations lie on the sink's side. Of each pair, the second needs the first.
+
+    `repeatable` has the effort of each equation that may be repeated.
+    """
     values = variables([*needed, *(atom for i in repeatable for atom in graph.eqns[i].invars)])
     source, sink = 0, 1
     eqn_node = {index: 2 + n for n, index in enumerate(repeatable)}
@@ -109,7 +117,7 @@ def _minimum_cut(
     needs = {(value_node[var], sink) for var in needed}
     needs.update((eqn_node[first], eqn_node[then]) for first, then in together if then in eqn_node)
     for index, node in eqn_node.items():
-        costs[source, node] = effort(graph.eqns[index])
+        costs[source, node] = repeatable[index]
         needs.update((value_node[var], node) for var in variables(graph.eqns[index].invars))
     for var, node in value_node.items():
         origin = eqn_node.get(graph.producer.get(var, -1), source)

@@ -8,6 +8,7 @@ from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
 from jaxfuse.analysis.ties import Ties
+from jaxfuse.cost import Target
 from jaxfuse.cost.work import flops
 from jaxfuse.ir import (
     Form,
@@ -37,7 +38,9 @@ class StackedResiduals:
     extra_flops: int
 
 
-def plan_stacked(handover: Handover, flops_per_byte: float) -> StackedResiduals | None:
+def plan_stacked(
+    handover: Handover, target: Target, flops_per_byte: float
+) -> StackedResiduals | None:
     """How to stack fewer bytes, if that can be done at this price."""
     earlier, later = handover.loops
     read_by_checkpoint = {
@@ -58,7 +61,7 @@ def plan_stacked(handover: Handover, flops_per_byte: float) -> StackedResiduals 
     kept = variables(var for y, var in named if y not in residuals)
     needed, free = variables(residuals.values()), {*consts, *xs, *kept}
     ties = Ties.across(handover.graph, handover.writer, handover.reader)
-    cut = cheapest_cut(ties, range(len(body.eqns)), needed, flops_per_byte, free)
+    cut = cheapest_cut(ties, target, range(len(body.eqns)), needed, flops_per_byte, free)
     stacked = [var for var in cut.stored if var not in {*consts, *xs}]
     stored = sum(nbytes(var) for var in stacked if var not in free)
     if (freed := (sum(map(nbytes, needed)) - stored) * later.length) <= 0:

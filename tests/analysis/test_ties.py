@@ -148,7 +148,9 @@ def runs_of(name, fused, *args):
     return sum(eqn.primitive.name == name for eqn, _ in walk(fused.trace(*args).jaxpr))
 
 
-@pytest.mark.parametrize("passes", [[RecomputeAcross(MOST_EFFORT)], [SegmentLoops()]], ids=["cut", "all"])
+@pytest.mark.parametrize(
+    "passes", [[RecomputeAcross(MOST_EFFORT)], [SegmentLoops()]], ids=["cut", "all"]
+)
 def test_a_backward_loop_gets_both_sides_of_a_tie_from_one_run(passes):
     args = normal(16, 2, 64), normal(64, 2)
     tied, harmless = (

@@ -106,7 +106,7 @@ class ChainUpdates(Offering):
             context.declined(f"stacked updates stay after the loop: {loss}", loop, _FORCE)
             return graph
         price = target.free_flops_per_byte
-        cheaper = (plan_stacked(each, price) for each in handovers(graph, plan.loop))
+        cheaper = (plan_stacked(each, target, price) for each in handovers(graph, plan.loop))
         if slimmer := next(filter(None, cheaper), None):
             freed = format_bytes(slimmer.freed_bytes)
             context.applied(f"{freed} of cheap residuals are recomputed in the backward loop", loop)

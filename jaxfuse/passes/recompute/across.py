@@ -15,7 +15,7 @@ from jaxfuse import _jax
 from jaxfuse.analysis.shardings import Shardings
 from jaxfuse.analysis.ties import Run, Tie, Ties
 from jaxfuse.arguments import format_bytes, format_flops
-from jaxfuse.context import Context, shardings_in
+from jaxfuse.context import Context, shardings_in, target_of
 from jaxfuse.cost.work import flops, total_flops
 from jaxfuse.ir import Form, Graph, Scope, form_of, inline_calls, nbytes, variables
 from jaxfuse.ir.scopes import rewrite_bodies
@@ -51,7 +51,9 @@ class RecomputeAcross:
 def _stack_less(
     price: float, shardings: Shardings, context: Context, handover: Handover, scope: Scope
 ) -> ClosedJaxpr | None:
-    if scope.within(Form.CHECKPOINT) or not (plan := plan_stacked(handover, price)):
+    if scope.within(Form.CHECKPOINT) or not (
+        plan := plan_stacked(handover, target_of(context), price)
+    ):
         return None
     shards = shardings.shards(max(handover.residuals, key=nbytes))
     message = summary(plan.freed_bytes // shards, plan.extra_flops * scope.trips // shards)
@@ -87,7 +89,7 @@ def _hand_on_less(
     body, needed = pair.body, variables(pair.residuals.values())
     free: set[Var] = set(body.invars)
     ties = Ties.across(pair.graph, pair.writer, pair.reader)
-    cut = cheapest_cut(ties, range(len(body.eqns)), needed, price, free)
+    cut = cheapest_cut(ties, target_of(context), range(len(body.eqns)), needed, price, free)
     stored, before = ([nbytes(v) for v in each if v not in free] for each in (cut.stored, needed))
     if (freed := sum(before) - sum(stored)) <= 0:
         return None

@@ -66,7 +66,7 @@ class RecomputeUnrolled:
         def rewrite(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
             if scope.within(Form.CHECKPOINT) or not any(map(_jax.is_backward, body.eqns)):
                 return body
-            if not (segments := plan(graph := Graph(body), self.effort, context.nested)):
+            if not (segments := plan(graph := Graph(body), self.effort, context)):
                 return body
             largest = max((var for each in segments for var in each.dropped), key=nbytes)
             shards = shardings.shards(largest)
@@ -97,7 +97,7 @@ class Segment:
     freed_bytes: int
 
 
-def plan(graph: Graph, effort: float, nested: bool) -> list[Segment]:
+def plan(graph: Graph, effort: float, context: Context) -> list[Segment]:
     backward = {index for index, eqn in enumerate(graph.eqns) if _jax.is_backward(eqn)}
     forward = sorted(graph.ancestors(backward) - backward)
     # What the user's own checkpoint chose to save stays saved.
@@ -106,7 +106,7 @@ def plan(graph: Graph, effort: float, nested: bool) -> list[Segment]:
     free = {*graph.invars, *graph.jaxpr.jaxpr.constvars, *graph.returned, *pinned}
     # The last piece is needed again at once, so nothing is gained there.
     pieces = list(_pieces(graph, forward, backward))[:-1]
-    segments, ties = [], Ties(graph, Surroundings(nested=nested))
+    segments, ties = [], Ties(graph, Surroundings(nested=context.nested))
     for number, piece in reversed(list(enumerate(pieces))):
         own = backward.union(piece)
         leaving = graph.outputs_of(piece)
@@ -114,7 +114,9 @@ def plan(graph: Graph, effort: float, nested: bool) -> list[Segment]:
         level = math.floor(effort) + (number < len(pieces) * (effort % 1))
         if not level or not needed:
             continue
-        cut = cheapest_cut(ties, piece, needed, FLOPS_PER_BYTE[level], free, pinned)
+        cut = cheapest_cut(
+            ties, target_of(context), piece, needed, FLOPS_PER_BYTE[level], free, pinned
+        )
         repeated = set(cut.repeated)
         dropped = [var for var in needed if graph.producer[var] in repeated]
         # A piece may span an earlier gradient, whose backward pass can't wait for all of it.
