@@ -200,6 +200,7 @@ def _gpu(name: str, memory_bytes: int, gb: tuple[float, ...], tera: tuple[float,
         branch_seconds=17e-6,
         collective_seconds=20e-6,
         host_bandwidth=gb[2] * _GB,
+        free_flops_per_byte=16,
     )
 
 

@@ -9,6 +9,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
+from jaxfuse import _jax
 from jaxfuse.context import target_of
 from jaxfuse.ir import Form, form_of, walk
 from jaxfuse.passes import ChainUpdates, ReleaseBuffers, TileRows
@@ -106,6 +107,14 @@ class Shrinker:
         for lever in ["segments"] * self._has_loops + ["offload"] * self._offloads:
             if self._differ(varied := plain.but(**{lever: least}), plain):
                 yield varied
+        if (
+            self._has_loops
+            and self._offloads
+            and self._size(plain) > _jax.gpu_allocator().pinned_bytes
+        ):
+            yield plain.but(
+                segments=least, offload=least
+            )  # The host can't hold all of them either.
 
     def _differ(self, first: Recipe, second: Recipe) -> bool:
         return self.recipes.program(first) != self.recipes.program(second)

@@ -184,3 +184,14 @@ def test_offloading_keeps_to_the_pool_of_pinned_memory(h100s, monkeypatch):
         [jax.ShapeDtypeStruct(s, "float32") for s in ((64, 256, 256), (65536, 256))], h100s()
     )
     assert (pinned_gib("5"), pinned_gib("3")) == (pytest.approx(4, 0.01), 0)
+
+
+def test_a_loop_that_stacks_too_much_for_the_host_is_offloaded_in_segments(h100s):
+    def loss(weights, x):
+        x, _ = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, weights)
+        return (x.astype(jnp.float32) ** 2).mean()
+
+    shapes = [jax.ShapeDtypeStruct(s, "bfloat16") for s in ((96, 4096, 4096), (131072, 4096))]
+    fused = jaxfuse.fuse(jax.grad(loss), passes=(), memory_limit="12GiB", offload=True)
+    compiled = fused.lower(*place(shapes, h100s())).compile()
+    assert peak_bytes(compiled) <= 12 << 30 and 0 < host_bytes(compiled) <= 64 << 30
