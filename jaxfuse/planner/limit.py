@@ -27,7 +27,7 @@ _HOPELESS = 4
 _TRAFFIC = 1.1
 # Peaks within this part of the least are equal, and the fastest wins.
 _NEAR_EQUAL = 1.02
-# A candidate that may fit too is worth a compilation if it takes no more than this part of the time.
+# A candidate that may fit too is worth a compilation if it takes this part of the time or the FLOPs.
 _FASTER = 0.96
 _PROGRESS_AFTER_SECONDS = 5
 
@@ -132,7 +132,8 @@ class Fitter:
         aim = max(limit - self._measured(fitting).held, self._aim(fitting, limit)) * (1 - _MARGIN)
         while fitting.regions and len(self._tries) <= _GUIDED_TRIES:
             looser = self._shrinker.in_fewest_tiles(fitting, aim)
-            if seconds(looser) > _FASTER * seconds(fitting):
+            time, flops = (of(looser) / (of(fitting) or 1) for of in (seconds, self._recipes.flops))
+            if time > 1 or min(time, flops or 1) > _FASTER:
                 break
             found = self._try(looser)
             if isinstance(found, Measured) and found.peak <= limit:
