@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxfuse._jax import Atom
 from jaxfuse.analysis import purity
@@ -15,7 +16,9 @@ from jaxfuse.ir import (
     Graph,
     bodies,
     control,
+    is_inexact,
     primitives,
+    size,
 )
 from jaxfuse.ir.flows import Flow, Part, Partial
 
@@ -88,7 +91,7 @@ class Rows:
     def _divides(self, eqn: JaxprEqn, flow: Flow) -> bool:
         pairs = zip((*eqn.invars, *eqn.outvars), (*flow.operands, *flow.results))
         sizes = [atom.aval.shape[part] for atom, part in pairs if isinstance(part, int)]
-        return all(size and size % self.count == 0 for size in sizes)
+        return all(length and length % self.count == 0 for length in sizes)
 
     def _inner_graphs(self, eqn: JaxprEqn) -> list[Graph]:
         if eqn not in self._graphs:
@@ -128,7 +131,8 @@ class Rows:
     ) -> Flow | None:
         """The flow of a call, loop or conditional whose operands come in these parts.
 
-        Outside a loop, a result that needs no rows from them is made in the `wanted` part.
+        Outside a loop, a result that needs no rows from them is made in the `wanted` part. With
+        `indexed`, so is one that a loop stacks, such as a dropout mask.
         """
         graphs, shifts = self._inner_graphs(eqn), _stacked(eqn)
         steering = control(eqn).steering
@@ -147,8 +151,9 @@ class Rows:
             if not all(map(_can_agree, options)):
                 return None
             results = [next(iter(parts - {None}), None) for parts in options]
-            if wanted and not control(eqn).is_loop:
-                results = [want if own is None else own for own, want in zip(results, wanted)]
+            if self._indexed or (wanted and not control(eqn).is_loop):
+                for at, want in _free_results(eqn, wanted):
+                    results[at] = want if results[at] is None else results[at]
                 for graph, (flows, _) in zip(graphs, passes):
                     self._narrow(graph, flows, results)
             carried = {start: results[end - len(operands)] for start, end in _carries(eqn)}
@@ -177,7 +182,7 @@ class Rows:
             options: Sequence[Flow | None] = primitive_flows(eqn, self._indexed)
             if _is_transparent(eqn):
                 options = [self._enter(eqn, held)]
-            for flow in (*options, linear_flow(eqn)):
+            for flow in (*options, linear_flow(eqn), _scaled_share(eqn) if self._indexed else None):
                 if flow and all(map(supplies, held, flow.operands)) and self._divides(eqn, flow):
                     flows[index] = flow
                     parts.update(zip(eqn.outvars, flow.results))
@@ -220,6 +225,17 @@ def tiled_axes(eqn: JaxprEqn, flow: Flow) -> list[Axis]:
     return [(var, part) for var, part in pairs if isinstance(var, Var) and isinstance(part, int)]
 
 
+def _scaled_share(eqn: JaxprEqn) -> Flow | None:
+    """A share of a sum times, or over, a number that is written out, as in a mean."""
+    if eqn.primitive.name not in ("div", "mul") or not is_inexact(eqn.outvars[0]):
+        return None
+    for at in (0, 1) if eqn.primitive.name == "mul" else (1,):
+        factor = eqn.invars[at]
+        if isinstance(factor, Literal) and size(factor) == 1 and 0 < abs(factor.val) < math.inf:
+            return Flow((Partial.SUM, None) if at else (None, Partial.SUM), (Partial.SUM,))
+    return None
+
+
 def _may_overflow(var: Var, part: Part) -> bool:
     """Whether this is a share in a type of small range. It may be infinite where the sum isn't."""
     floating = part is Partial.SUM and jnp.issubdtype(var.aval.dtype, jnp.floating)
@@ -249,6 +265,14 @@ def _border(eqn: JaxprEqn, graph: Graph) -> list[Atom | None]:
 
 def _carries(eqn: JaxprEqn) -> list[tuple[int, int]]:
     return [(start, len(eqn.invars) + end) for start, end in control(eqn).threaded.items()]
+
+
+def _free_results(eqn: JaxprEqn, wanted: Sequence[Part]) -> list[tuple[int, Part]]:
+    """The results that no later trip reads, each with the wanted part as a body sees it."""
+    if not (view := control(eqn)).is_loop:
+        return list(enumerate(wanted))
+    stacked = ((at, part) for at, part in enumerate(wanted) if view.is_stacked_result(at))
+    return [(at, shifted(part, -1)) for at, part in stacked if part != 0]
 
 
 def _stacked(eqn: JaxprEqn) -> list[int]:

@@ -24,7 +24,7 @@ from jaxfuse.transforms.tiles import Tile, inputs_of, restated
 _NAME_THE_MESH = frozenset(
     ["custom_linear_solve", "custom_partitioning", "device_put", "jit", "shard_map", "while"]
 )
-_COMBINE_SHARDS: dict[Partial, Callable[..., Any]] = {
+COMBINE_SHARDS: dict[Partial, Callable[..., Any]] = {
     Partial.SUM: lax.reduce_sum,
     Partial.MAX: lax.reduce_max,
     Partial.MIN: lax.reduce_min,
@@ -121,7 +121,7 @@ def shard_by_shard(
         if not combines:
             return list(results)
         return [
-            _COMBINE_SHARDS[part](result, (0,))
+            COMBINE_SHARDS[part](result, (0,))
             if isinstance(part, Partial)
             else restated(stretch.graph, var, result)
             for result, part, var in zip(results, parts, stretch.outputs)

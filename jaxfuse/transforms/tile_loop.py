@@ -1,6 +1,6 @@
 """A stretch as a `scan` over tiles."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -25,8 +25,6 @@ def tile_loop(
     of the stretch's.
     """
     rows, parts = stretch.rows, [stretch.parts[var] for var in stretch.outputs]
-    size = max(rows // tiles, 1)
-    trips, left_over = divmod(rows, size)
 
     def run(tile: Tile, operands: list[Any]) -> Iterable[Any]:
         if rewrite is None:
@@ -38,20 +36,35 @@ def tile_loop(
 
     def looped(*args: Any) -> list[Any]:
         whole = dict(zip(inputs_of(stretch), args))
-
-        def add_tile(totals: list[Any], tile: Tile) -> list[Any]:
-            operands = [tile.take(whole[var], axis) for var, axis in stretch.inputs]
-            return list(map(tile.gather, totals, run(tile, operands), parts))
-
-        def step(totals: list[Any], start: Any) -> tuple[list[Any], None]:
-            return add_tile(totals, Tile(rows, size, start)), None
-
-        totals = list(map(empty_total, stretch.outputs, parts))
-        if left_over:
-            # First, so that the loop waits for it and the two don't hold their buffers at once.
-            totals = add_tile(totals, Tile(rows, left_over, rows - left_over))
-        totals, _ = lax.scan(step, totals, jnp.arange(trips, dtype=jnp.int32) * size)
-        pairs = zip(totals, stretch.outputs)
+        inputs = [whole[var] for var, _ in stretch.inputs]
+        empty = list(map(empty_total, stretch.outputs, parts))
+        pairs = zip(fold_tiles(stretch, rows, tiles, run, inputs, empty), stretch.outputs)
         return [cast_like(total.astype(var.aval.dtype), var.aval) for total, var in pairs]
 
     return looped
+
+
+def fold_tiles(
+    stretch: Stretch,
+    rows: int,
+    tiles: int,
+    run: Callable[[Tile, list[Any]], Iterable[Any]],
+    inputs: Sequence[Any],
+    totals: list[Any],
+) -> list[Any]:
+    """`totals`, with what `run` makes of each tile of `inputs`. Both hold `rows` of the stretch's."""
+    parts = [stretch.parts[var] for var in stretch.outputs]
+    size = max(rows // tiles, 1)
+    trips, left_over = divmod(rows, size)
+
+    def add_tile(totals: list[Any], tile: Tile) -> list[Any]:
+        operands = [tile.take(value, axis) for value, (_, axis) in zip(inputs, stretch.inputs)]
+        return list(map(tile.gather, totals, run(tile, operands), parts))
+
+    def step(totals: list[Any], start: Any) -> tuple[list[Any], None]:
+        return add_tile(totals, Tile(rows, size, start)), None
+
+    if left_over:
+        # First, so that the loop waits for it and the two don't hold their buffers at once.
+        totals = add_tile(totals, Tile(rows, left_over, rows - left_over))
+    return lax.scan(step, totals, jnp.arange(trips, dtype=jnp.int32) * size)[0]
