@@ -21,6 +21,7 @@ from jaxfuse.passes import default_passes
 from jaxfuse.planner.choice import Choice
 from jaxfuse.planner.recipes import Recipes
 from jaxfuse.report import Report, build_report
+from jaxfuse.report.donating import with_donation_advice
 from jaxfuse.rewritten import Rewritten
 
 
@@ -89,9 +90,18 @@ class Programs:
         except MemoryLimitError as error:
             if self._memory_limit is not None:
                 raise
-            return error.report  # Nobody asked for a limit, and the report is how to learn more.
+            # Nobody asked for a limit, and the report is how to learn more.
+            return self._advised(error.report, call)
         in_reach = prepared.choice.in_reach() if prepared.choice else ()
-        return build_report(call, prepared.program, prepared.rewritten, prepared.context, in_reach)
+        parts = prepared.program, prepared.rewritten, prepared.context
+        return self._advised(build_report(call, *parts, in_reach), call)
+
+    def _advised(self, report: Report, call: Call) -> Report:
+        if self._donate or _jax.is_nested():
+            return report
+        donated = zip(plan_donation(call, True, self.state_filter).donated, call.program.donated)
+        state = [at for at, (could_be, is_) in enumerate(donated) if could_be and not is_]
+        return with_donation_advice(report, call, state)
 
     def prepare(self, call: Call, runs: bool = False) -> Prepared:
         """Only a call that `runs` may wait for other processes, since they must make it too."""

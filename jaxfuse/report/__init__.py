@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxfuse._jax.dispatch import Call, Program
-from jaxfuse.context import Context, estimate_in
+from jaxfuse.context import Context, Finding, estimate_in
 from jaxfuse.cost import Estimate
 from jaxfuse.ir import inline_calls
 from jaxfuse.ir.limits import out_of_reach
@@ -49,6 +49,19 @@ class Report:
             ax: The axes to draw on. `None` makes a new figure.
         """
         return draw(self._data, ax)
+
+
+def with_section(
+    report: Report, name: str, findings: Sequence[Finding], highlights: Sequence[str] = ()
+) -> Report:
+    """`report` with findings that no pass made. They come first."""
+    if not findings:
+        return report
+    data = report._data
+    passes = [section(name, findings), *data.passes]
+    return Report(
+        dataclasses.replace(data, passes=passes, highlights=[*data.highlights, *highlights])
+    )
 
 
 def build_report(
