@@ -160,7 +160,9 @@ def nnx_small():
 
     partial = in_place(lambda step, *objects: nnx.jit_partial(step, *objects, graph=False))
     ours = in_place(
-        lambda step, *objects: functools.partial(jaxfuse.flax.train_step(step), *objects)
+        lambda step, *objects: functools.partial(
+            jaxfuse.flax.train_step(step, donate=True), *objects
+        )
     )
     yield timed(partial, ours, "<= 1.2x", rounds=21, calls=50, figure="ms, to jit_partial")
 

@@ -21,7 +21,7 @@ def compare(corpus: Corpus, steps: int) -> str | None:
     """Returns how the losses disagree, if they do."""
     trainers: dict[str, Any] = {
         "jit": jax.jit(train_step, donate_argnums=0),
-        "fuse": jaxfuse.flax.train_step(train_step),
+        "fuse": jaxfuse.flax.train_step(train_step, donate=True),
     }
     print(f"Training on {corpus.name}: {len(corpus.tokens):,} tokens, vocabulary {VOCABULARY:,}")
     print("Compiling...", flush=True)

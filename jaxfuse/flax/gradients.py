@@ -1,19 +1,37 @@
-"""The weighted mean of a loss and its gradient over microbatches and devices."""
+"""The gradient and the metrics of a built step, and which way they are computed."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.core.meta import Partitioned
-from jax import lax
 from jax.sharding import Mesh
+
+from jaxfuse.context import Finding
+from jaxfuse.flax.averaging import Average
+from jaxfuse.flax.microbatches import in_microbatches
+
+Note = Callable[[Finding], None]
+
+_ON_THE_WHOLE_BATCH = (
+    "make_train_step traces loss_fn on the whole batch. If it is written for one microbatch, pass "
+    "weight_fn: then it is called on each."
+)
+_FOR_EACH_DEVICE = Finding(
+    "declined",
+    "loss_fn names an axis of the mesh, so it gets one device's share of the batch, and the "
+    "devices' results are averaged with equal weights",
+    hint="leave the collectives out to get the whole batch's loss, or pass weight_fn",
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class MeanGradient:
-    """Maps `(params, batch, key)` to the gradient and the metrics of the whole batch."""
+class Gradient:
+    """Maps `(params, batch, key)` to the gradient and the metrics. `note` is told how."""
 
     loss_fn: Callable[..., Any]
     weight_fn: Callable[[Any], Any] | None
@@ -21,76 +39,60 @@ class MeanGradient:
     accumulate: int
     mesh: Mesh | None
 
-    def __call__(self, params: Any, batch: Any, key: Any) -> tuple[Any, dict[str, Any]]:
+    def __call__(self, params: Any, batch: Any, key: Any, note: Note) -> tuple[Any, Any]:
+        if self.weight_fn is not None:
+            average = Average(self._plain, self.weight_fn, self.accumulate, self.mesh)
+            return average(params, batch, key)
+        try:
+            return self._split(params, batch, key, note, over_devices=self.mesh is not None)
+        except NameError as error:
+            if self.mesh is None or "unbound axis name" not in str(error):
+                raise
+        note(_FOR_EACH_DEVICE)
+        on_device = functools.partial(self._split, note=note, over_devices=False)
+        return Average(on_device, lambda _: 1, 1, self.mesh)(params, batch, key)
+
+    def _split(self, params: Any, batch: Any, key: Any, note: Note, over_devices: bool) -> Any:
+        devices = self.mesh.size if self.mesh is not None and over_devices else 1
+        if devices * self.accumulate == 1:
+            return self._plain(params, batch, key)
+
+        def gradient(*arguments: Any) -> Any:
+            try:
+                return self._plain(*arguments)
+            except (TypeError, ValueError) as error:
+                error.add_note(_ON_THE_WHOLE_BATCH)
+                raise
+
+        result, findings = in_microbatches(gradient, params, batch, key, self.accumulate, devices)
+        for finding in findings:
+            note(finding)
+        return result
+
+    def _plain(self, params: Any, batch: Any, key: Any, seed: Any = np.True_) -> tuple[Any, Any]:
+        """`seed` is one. What depends on it is the backward pass."""
+
+        def scaled(params: Any) -> tuple[Any, dict[str, Any]]:
+            result = self.loss_fn(self._unboxed(params), batch, *([] if key is None else [key]))
+            metrics = self._metrics(result)
+            return metrics["loss"] * seed, metrics
+
+        return jax.grad(scaled, has_aux=True)(params)
+
+    def _unboxed(self, params: Any) -> Any:
+        """Linen would impose a box's sharding, but on a mesh the parameters are replicated."""
         if self.mesh is None:
-            sums, weight = self._sum_microbatches(params, batch, key, device=0)
-        else:
-            sums, weight = self._sum_devices(self.mesh, params, batch, key)
-        divisor = jnp.where(weight == 0, 1, weight)
-        grads, metrics = jax.tree.map(lambda total: total / divisor, sums)
-        return jax.tree.map(lambda g, p: g.astype(jnp.result_type(p)), grads, params), metrics
+            return params
+        is_box = lambda node: isinstance(node, Partitioned)
+        return jax.tree.map(lambda p: p.value if is_box(p) else p, params, is_leaf=is_box)
 
-    def _sum_devices(self, mesh: Mesh, params: Any, batch: Any, key: Any) -> Any:
-        axes = mesh.axis_names
-
-        def on_device(params: Any, batch: Any, key: Any) -> Any:
-            return lax.psum(self._sum_microbatches(params, batch, key, lax.axis_index(axes)), axes)
-
-        # With `check_vma`, `grad` would reduce each microbatch's gradient before it is weighted.
-        specs = (jax.P(), jax.P(axes), jax.P())
-        return jax.shard_map(
-            on_device, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=False
-        )(params, batch, key)
-
-    def _sum_microbatches(self, params: Any, batch: Any, key: Any, device: Any) -> Any:
-        def weighted(index: Any, microbatch: Any) -> Any:
-            if key is None:
-                return self._weighted(params, microbatch)
-            if self.mesh is None and self.accumulate == 1:
-                return self._weighted(params, microbatch, key)
-            number = device * self.accumulate + index
-            own_key = jax.tree.map(lambda each: jax.random.fold_in(each, number), key)
-            return self._weighted(params, microbatch, own_key)
-
-        if self.accumulate == 1:
-            return weighted(0, batch)
-        steps = jnp.arange(self.accumulate), jax.tree.map(self._split, batch)
-        traced_once = jax.jit(weighted, inline=True)
-        shapes = traced_once.eval_shape(*jax.tree.map(lambda x: x[0], steps))
-        add = lambda total, step: (jax.tree.map(jnp.add, total, traced_once(*step)), None)
-        return lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), steps)[0]
-
-    def _split(self, leaf: jax.Array) -> jax.Array:
-        """Microbatches along a new axis 0. A loop can't run over a sharded one."""
-        shape = self.accumulate, len(leaf) // self.accumulate, *leaf.shape[1:]
-        sharding = jax.typeof(leaf).sharding
-        if sharding.spec[0] is None:
-            return leaf.reshape(shape)
-        return leaf.reshape(shape, out_sharding=sharding.update(spec=jax.P(None, *sharding.spec)))
-
-    def _loss(self, params: Any, *arguments: Any) -> Any:
-        if self.mesh is not None:
-            # Linen would impose a box's sharding, which no value on a single device can have.
-            is_box = lambda node: isinstance(node, Partitioned)
-            params = jax.tree.map(lambda p: p.value if is_box(p) else p, params, is_leaf=is_box)
-        return self.loss_fn(params, *arguments)
-
-    def _weighted(self, params: Any, microbatch: Any, *key: Any) -> Any:
-        """One microbatch's gradient and metrics times its weight, and that weight."""
-        weight = jnp.asarray(1 if self.weight_fn is None else self.weight_fn(microbatch), "float32")
-        if weight.ndim:
-            raise ValueError(f"weight_fn must return a scalar, but returned shape {weight.shape}")
-        differentiated = jax.value_and_grad(self._loss, has_aux=self.has_aux)
-        value, grads = differentiated(params, microbatch, *key)
-        metrics = {"loss": value[0], "aux": value[1]} if self.has_aux else {"loss": value}
-
-        def weigh(term: Any) -> jax.Array:
-            dtype = jnp.result_type(term)
-            is_wide = jnp.issubdtype(dtype, jnp.inexact) and jnp.finfo(dtype).bits >= 32
-            term = jnp.asarray(term, dtype if is_wide else jnp.float32)
-            if self.weight_fn is None:
-                return term
-            # A mean over no tokens is NaN, and stays so when it is multiplied by zero.
-            return jnp.where(weight == 0, 0, weight.astype(term.dtype) * term)
-
-        return jax.tree.map(weigh, (grads, metrics)), weight
+    def _metrics(self, result: Any) -> dict[str, Any]:
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        loss = result[0] if self.has_aux and is_pair else result
+        if self.has_aux != is_pair or not jnp.isscalar(loss):
+            wanted = "a pair (scalar, aux)" if self.has_aux else "a scalar"
+            raise TypeError(
+                f"with has_aux={self.has_aux}, loss_fn must return {wanted}, but returned "
+                f"shapes {jax.tree.map(np.shape, result)}"
+            )
+        return {"loss": loss, "aux": result[1]} if self.has_aux else {"loss": loss}

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, overload
 
 from jaxfuse import _jax
+from jaxfuse.arguments import check_choice
 from jaxfuse.flax.donation import flax_state
 from jaxfuse.flax.linen import Arguments, is_fresh, settle
 from jaxfuse.fuse import Fused, fuse, take_attributes
@@ -16,17 +17,50 @@ if TYPE_CHECKING:
     from jaxfuse.flax.nnx import NnxStep, ObjectArguments
 
 
+# What `nnx.jit` takes and `jax.jit` doesn't.
+_MODES = "graph", "graph_updates"
+
+
+def _option(name: str) -> property:
+    return property(lambda self: self._options.get(name), doc="As on `nnx.jit`.")
+
+
 class TrainStep:
     """A function under `train_step`. Call it as you would under `jax.jit` or `nnx.jit`."""
 
+    in_shardings = jax_in_shardings = _option("in_shardings")
+    out_shardings = jax_out_shardings = _option("out_shardings")
+    static_argnums = _option("static_argnums")
+    kwarg_shardings, partial_args = None, ()
+
     def __init__(self, fun: Callable[..., Any], options: dict[str, Any]) -> None:
+        if not callable(fun):
+            raise TypeError(f"fun must be callable, but got {fun!r}")
+        for name in _MODES:
+            check_choice(name, options.get(name), None, False, True)
         take_attributes(self, fun)
-        self._fun, self._options = fun, {"donate": True} | options
+        self._fun, self._options = fun, options
         shardings = self._nnx.stated.jit_options(purified=False) if _nnx_is_loaded() else {}
-        self._plain = fuse(fun, **(self._options | shardings))
+        self._results = _Results()
+        self._plain = fuse(self._results.packing(fun, options), **(self._for_fuse | shardings))
         self._plain._programs.state_filter = flax_state
         self._has_in_shardings = options.get("in_shardings") is not None
         self._has_run = False
+
+    @property
+    def fun(self) -> Callable[..., Any]:
+        """As on `nnx.jit`."""
+        return self._fun
+
+    @property
+    def jitted_fn(self) -> "TrainStep":
+        """Where `nnx.jit` has an inner function that holds the cache, this holds it itself."""
+        return self
+
+    @property
+    def graph(self) -> bool:
+        """As on `nnx.jit`."""
+        return self._nnx.mode.graph if _nnx_is_loaded() else self._options.get("graph") is not False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if given := self._with_objects(args, kwargs):
@@ -34,7 +68,14 @@ class TrainStep:
         args, kwargs = self._settled(args, kwargs)
         result = self._plain(*args, **kwargs)
         self._has_run = True
-        return result
+        return self._nnx.unpacked(result) if self._results.were_packed else result
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickled without what it has compiled."""
+        return {"_fun": self._fun, "_options": self._options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        TrainStep.__init__(self, state["_fun"], state["_options"])
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -71,7 +112,11 @@ class TrainStep:
     def _nnx(self) -> "NnxStep":
         from jaxfuse.flax.nnx import NnxStep
 
-        return NnxStep(self._fun, self._options)
+        return NnxStep(self._fun, self._for_fuse, *map(self._options.get, _MODES))
+
+    @property
+    def _for_fuse(self) -> dict[str, Any]:
+        return {name: value for name, value in self._options.items() if name not in _MODES}
 
     def _with_objects(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -90,7 +135,29 @@ class TrainStep:
         if given := self._with_objects(args, kwargs):
             return getattr(self._nnx, method)(given)
         args, kwargs = self._settled(args, kwargs)
-        return getattr(self._plain, method)(*args, **kwargs)
+        found = getattr(self._plain, method)(*args, **kwargs)
+        if method == "explain" or not self._results.were_packed:
+            return found
+        return self._nnx.unpacking(found) if method == "trace" else self._nnx.unpacked(found)
+
+
+class _Results:
+    """NNX objects that a function builds and returns. As pytrees they would share nothing."""
+
+    were_packed = False
+
+    def packing(self, fun: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+        def packed(*args: Any, **kwargs: Any) -> Any:
+            result = fun(*args, **kwargs)
+            if not _nnx_is_loaded():
+                return result
+            from jaxfuse.flax.nnx.packing import pack_result
+
+            packed = pack_result(result, options.get("out_shardings"))
+            self.were_packed |= packed is not result
+            return packed
+
+        return functools.wraps(fun, updated=())(packed)
 
 
 def _nnx_is_loaded() -> bool:
@@ -111,8 +178,8 @@ def train_step(fun: Callable[..., Any] | None = None, /, **fuse_options: Any) ->
 
     Args:
         fun: The step. Leave it out to get a decorator with the other arguments.
-        **fuse_options: Whatever `fuse` takes. Here `donate` is `True` by default, so a snapshot
-            that shares arrays with the state has to be a copy.
+        **fuse_options: Whatever `fuse` or `nnx.jit` takes. Nothing is donated unless you ask.
+            `donate=True` donates each `TrainState` that comes back, and every NNX argument.
 
     Returns:
         A function with `.explain`, `.trace`, `.lower` and the rest, as from `fuse`.

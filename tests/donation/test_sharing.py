@@ -127,7 +127,9 @@ def test_keeps_no_array_alive(ones):
 
 
 def test_a_linen_state_and_its_teacher(ones, never_refused):
-    fused = jaxfuse.flax.train_step(lambda state, teacher: state.apply_gradients(grads=teacher))
+    fused = jaxfuse.flax.train_step(
+        lambda state, teacher: state.apply_gradients(grads=teacher), donate=True
+    )
     state = TrainState.create(apply_fn=None, params={"w": ones()}, tx=optax.sgd(0.5))
     state = fused(state, {"w": ones()})
     for alias in (on_its_buffers, lambda w: w):
@@ -142,7 +144,7 @@ def test_an_nnx_model_and_its_teacher(ones, never_refused):
         def __init__(self):
             self.w = nnx.Param(ones())
 
-    @jaxfuse.flax.train_step
+    @jaxfuse.flax.train_step(donate=True)
     def add(model, teacher):
         model.w[...] += teacher
 

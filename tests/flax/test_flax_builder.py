@@ -67,9 +67,10 @@ def test_equals_the_whole_batch_on_one_device(kind, accumulate, shard_optimizer,
         assert_same((state, metrics), (expected, expected_metrics), before=(before, None))
 
 
-def test_equal_weights_by_default_and_one_reduction(mesh):
-    step = make_train_step(loss, mesh=mesh, accumulate=2, has_aux=True, strict=True)
-    batch, tx = padded() | {"mask": np.ones((32, 6), bool)}, PLAIN
+@pytest.mark.parametrize("weight_fn", [None, tokens])
+def test_one_reduction(mesh, weight_fn):
+    step = make_train_step(loss, mesh=mesh, accumulate=2, weight_fn=weight_fn, has_aux=True)
+    batch, tx = padded(), PLAIN
     ((loop, _),) = equations(step, fresh(tx), batch, name="scan")
     assert "psum" not in str(loop)
     assert_same(step(fresh(tx), batch), whole_batch(fresh(tx), batch), before=(fresh(tx), None))
@@ -82,20 +83,21 @@ def test_a_batch_of_padding_changes_nothing():
     assert metrics["loss"] == 0
 
 
-def test_sums_in_float32():
+@pytest.mark.parametrize("weight_fn", [None, len])
+def test_sums_in_float32(weight_fn):
     state = TrainState.create(
         apply_fn=None, params={"w": jnp.zeros((), "bfloat16")}, tx=optax.sgd(1)
     )
-    step = make_train_step(lambda p, x: (p["w"] * x).mean(), accumulate=512, strict=True)
+    step = make_train_step(lambda p, x: (p["w"] * x).mean(), accumulate=512, weight_fn=weight_fn)
     state, _ = step(state, jnp.ones(512, "bfloat16"))  # In bfloat16, 256 + 1 is 256.
     assert_same(state.params["w"], jnp.array(-1, "bfloat16"))
 
 
-def test_each_microbatch_has_its_own_key(mesh):
+def test_with_weights_each_microbatch_has_its_own_key(mesh):
     def draw(params, rows, key):
         return params["b"].sum(), jax.nn.one_hot(rows[0], 8) * jax.random.uniform(key)
 
-    step = make_train_step(draw, mesh=mesh, accumulate=2, has_aux=True, strict=True)
+    step = make_train_step(draw, mesh=mesh, accumulate=2, weight_fn=len, has_aux=True, strict=True)
     key = jax.random.key(0)
     first, again = (step(fresh(), np.arange(8), key=key)[1]["aux"].tolist() for _ in range(2))
     assert len(set(first)) == 8
@@ -105,7 +107,7 @@ def test_each_microbatch_has_its_own_key(mesh):
 def test_a_dict_of_keys():
     draw = lambda params, x, keys: params["b"].sum() * jax.random.uniform(keys["dropout"])
     key = jax.random.key(0)
-    step = make_train_step(draw, accumulate=2, strict=True)
+    step = make_train_step(draw, accumulate=2, weight_fn=len, strict=True)
     _, metrics = step(fresh(), np.arange(2), {"dropout": key})
     each = [draw(fresh().params, None, {"dropout": jax.random.fold_in(key, i)}) for i in range(2)]
     assert_same(metrics["loss"], sum(each) / 2)
@@ -154,7 +156,7 @@ def test_each_device_holds_its_share_of_the_optimizer(kind):
 
 
 def test_takes_shapes_and_runs_under_jit(mesh):
-    step = make_train_step(lambda p, x: (x @ p["b"]).mean(), mesh=mesh, strict=True)
+    step = make_train_step(lambda p, x: (x @ p["b"]).mean(), mesh=mesh, donate=True, strict=True)
     create, x = lambda: fresh(PLAIN), normal(8, 16)
     shapes = jax.eval_shape(lambda: (create(), x))
     assert step.eval_shape(*shapes)[1]["loss"].shape == ()
@@ -170,13 +172,16 @@ def test_takes_shapes_and_runs_under_jit(mesh):
     [
         (padded(12), None, r"batch\['mask'\] has size 12 on axis 0.* 8 equal parts"),
         (padded() | {"rate": 0.5}, None, r"batch\['rate'\] is a scalar"),
+        (padded(), None, r"has_aux=False, loss_fn must return a scalar"),
         (padded(), lambda batch: batch["mask"], "weight_fn must return a scalar"),
     ],
 )
 def test_bad_batch_donates_nothing(mesh, batch, weight_fn, message):
     state = fresh()
-    with pytest.raises(ValueError, match=message):
-        make_train_step(loss, mesh=mesh, accumulate=2, weight_fn=weight_fn)(state, batch)
+    with pytest.raises((TypeError, ValueError), match=message):
+        make_train_step(loss, mesh=mesh, accumulate=2, weight_fn=weight_fn, donate=True)(
+            state, batch
+        )
     assert not state.params["w"].is_deleted()
 
 

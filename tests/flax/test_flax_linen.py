@@ -1,6 +1,8 @@
 import contextlib
+import pickle
 import subprocess
 import sys
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -87,15 +89,23 @@ def test_batch_stats_dropout_and_dynamic_scale():
     assert_same(result, jitted(jitted(start, x)[0], x), before=(start, None))
 
 
-@pytest.mark.parametrize("donate", [{}, {"donate": False}])
-def test_donates_the_state_unless_told_not_to(donate):
+@pytest.mark.parametrize("donate", [{}, {"donate": True}])
+@pytest.mark.parametrize("build", [partial(train_step, sgd), partial(make_train_step, loss)])
+def test_donates_the_state_only_when_asked(build, donate):
     state, x = fresh(), normal(8, 8)
-    step = train_step(sgd, strict=True, **donate)
-    assert "sgd" in str(step.explain(state, x))
-    assert step.eval_shape(state, x)[1].shape == ()
+    step = build(strict=True, **donate)
+    assert ("donate=True would save up to 540 bytes" in str(step.explain(state, x))) != bool(donate)
+    assert step.eval_shape(state, x)[0].step.shape == ()
     step(state, x)
-    assert state.params["w"].is_deleted() == (not donate)
+    assert state.params["w"].is_deleted() == bool(donate)
     assert not x.is_deleted()
+
+
+@pytest.mark.parametrize("build", [partial(train_step, sgd), partial(make_train_step, loss)])
+def test_a_step_is_pickled_with_its_options(build):
+    step, state = pickle.loads(pickle.dumps(build(donate=True))), fresh()
+    step(state, normal(8, 8))
+    assert state.params["w"].is_deleted()
 
 
 @pytest.mark.parametrize("where", ["host", "device", "batch", "stated", "shard_map", "context"])
@@ -122,7 +132,7 @@ def test_fresh_state_compiles_once(mesh, where):
 @pytest.mark.usefixtures("private_dispatcher")
 def test_built_step_compiles_once(kind):
     mesh = jax.make_mesh((2, 2), ("a", "b"), (getattr(jax.sharding.AxisType, kind),) * 2)
-    step = make_train_step(loss, mesh=mesh, shard_optimizer=True, strict=True)
+    step = make_train_step(loss, mesh=mesh, shard_optimizer=True, donate=True, strict=True)
     x = normal(8, 8)
     state, _ = step(fresh(), x)
     with compiles_nothing():
@@ -133,7 +143,7 @@ def test_built_step_compiles_once(kind):
 
 def test_gradients_and_predictions_are_not_state():
     state, x = fresh(), normal(4, 8)
-    train_step(lambda s, x: (jax.grad(loss)(s.params, x), x + x @ s.params["w"]), strict=True)(
+    train_step(lambda s, x: (jax.grad(loss)(s.params, x), x + x @ s.params["w"]), donate=True)(
         state, x
     )
     assert not (state.params["w"].is_deleted() or x.is_deleted())
@@ -143,7 +153,9 @@ def test_a_state_that_is_only_read_is_kept_beside_one_that_is_updated():
     x = normal(4, 8)
     other = TrainState.create(apply_fn=None, params=fresh().params, tx=optax.sgd(1))
     fun = lambda state, other: (sgd(state, x), jax.grad(loss)(other.params, x))
-    assert_same(train_step(fun, strict=True)(fresh(), other), jax.jit(fun)(fresh(), other))
+    assert_same(
+        train_step(fun, donate=True, strict=True)(fresh(), other), jax.jit(fun)(fresh(), other)
+    )
 
 
 def test_static_arguments():

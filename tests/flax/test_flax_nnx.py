@@ -1,4 +1,5 @@
 import gc
+import inspect
 import sys
 import weakref
 
@@ -9,6 +10,7 @@ import pytest
 from helpers import assert_same, import_nnx, normal
 from jax.sharding import NamedSharding
 
+from jaxfuse import MemoryLimitError
 from jaxfuse.flax import train_step
 
 nnx = import_nnx()
@@ -48,7 +50,8 @@ def arrays(objects):
     return jax.tree.leaves(nnx.state(objects))
 
 
-def test_trains_as_nnx_jit_does():
+@pytest.mark.parametrize("donate", [False, True])
+def test_trains_as_nnx_jit_does(donate):
     def run(step):
         model, _, metrics = objects = training()
         kernel, losses = model.first.kernel, []
@@ -58,7 +61,8 @@ def test_trains_as_nnx_jit_does():
         assert model.first is model.tied and model.first.kernel is kernel
         return losses, arrays(objects)
 
-    assert_same(run(fused(train)), run(nnx.jit(train)), before=(None, arrays(training())))
+    ours = train_step(train, donate=donate, strict=True)
+    assert_same(run(ours), run(nnx.jit(train)), before=(None, arrays(training())))
 
 
 def test_under_cached_partial():
@@ -155,33 +159,135 @@ def test_objects_in_containers_and_results_keep_their_identity():
         assert same is bag.one and same.w[...] == expected and new.w[...] == 5
 
 
-def test_returned_gradients_leave_the_model_whole():
+@pytest.mark.parametrize("donate", [False, True])
+def test_returned_gradients_leave_the_model_whole(donate):
     model = linear()
     before = jax.tree.map(jnp.copy, arrays(model))
     gradient = nnx.grad(lambda model: (model(X) ** 2).sum())
-    assert_same(fused(gradient)(model), nnx.jit(gradient)(model))
+    assert_same(train_step(gradient, donate=donate, strict=True)(model), nnx.jit(gradient)(model))
     assert_same(arrays(model), before)
 
 
-@pytest.mark.parametrize("donate", [True, False])
-def test_donation(donate):
+@pytest.mark.parametrize(
+    "options", [{}, {"donate": True}, {"donate_argnums": 0}, {"donate_argnames": "bag"}]
+)
+@pytest.mark.parametrize("graph", [True, False])
+def test_donates_only_when_asked(options, graph):
+    def step(bag, other):
+        bag.one.w[...] += bag.many[0].w[...] + other.w[...]
+
+    bag, other = Bag(), Scale()
+    snapshot, read = nnx.clone(bag), other.w.get_raw_value()
+    train_step(step, graph=graph, strict=True, **options)(bag, other)
+    assert snapshot.one.w[...].is_deleted() == bool(options)
+    assert (bag.one.w[...], bag.many[0].w[...], other.w[...]) == (7, 3, 2)
+    assert (other.w.get_raw_value() is read) == ("donate" not in options)
+
+
+def test_a_snapshot_and_a_key_outlive_a_step():
+    model, _, _ = objects = training()
+    rngs = nnx.Rngs(key := jax.random.key(1))
+    best, then = nnx.state(nnx.clone(model)), jax.tree.map(jnp.copy, arrays(model))
+    fused(lambda rngs, *objects: train(*objects, rngs.normal((8, 4))))(rngs, *objects)
+    nnx.update(model, best)
+    assert_same(arrays(model), then)
+    assert not key.is_deleted()
+
+
+def test_a_model_outlives_a_step_that_raises():
+    def refuse(_):
+        raise FloatingPointError("the loss is not finite")
+
     bag = Bag()
-    snapshot = nnx.clone(bag)
-    train_step(total, donate=donate, strict=True)(bag)
-    assert snapshot.one.w[...].is_deleted() == donate
-    assert bag.one.w[...] == 3
+    with pytest.raises(Exception, match="not finite"):
+        fused(lambda bag: jax.pure_callback(refuse, loss := total(bag), loss))(bag)
+    assert_same(arrays(bag), arrays(Bag()))
+
+
+def test_explain_and_the_advice_say_what_donating_would_save():
+    def step(layers, frozen):
+        for layer in layers:
+            layer.kernel[...] = layers[0].kernel @ layer.kernel @ frozen.kernel
+
+    arguments = nnx.List([linear(), linear()]), linear()
+    with pytest.raises(MemoryLimitError, match="donate=True lowers the floor by 128 bytes"):
+        train_step(step, memory_limit=1, passes=())(*arguments)
+    report = fused(step).explain(*arguments)
+    assert "donate=True would save up to 128 bytes: results would take buffers of layers" in str(
+        report
+    )
+
+
+@pytest.mark.parametrize("mode", [{"graph": True}, {"graph": False}, {"graph_updates": False}])
+def test_modes(mode):
+    def step(bag):
+        bag.flag = 5
+        return total(bag), Scale(bag.one.w[...])
+
+    def run(wrapped):
+        result, new = wrapped(bag := Bag())
+        return result, arrays((bag, new)), bag.flag
+
+    known = mode.keys() <= inspect.signature(nnx.jit).parameters.keys()
+    expected = nnx.jit(step, **(mode if known else {"graph": False}))
+    ours = train_step(step, strict=True, **mode)
+    assert_same(run(ours), run(expected))
+    assert not [name for name in vars(expected) if name[0] != "_" and not hasattr(ours, name)]
+    assert ours.fun is step
+
+
+@pytest.mark.parametrize("prefix", ["leaves", "variables", "graph"])
+def test_shardings_in_the_shape_of_the_model(mesh, prefix):
+    rows, everywhere = NamedSharding(mesh, jax.P("d")), NamedSharding(mesh, jax.P())
+    model, mode = nnx.Sequential(linear()), {"graph": prefix == "graph", "graph_updates": False}
+    if prefix == "leaves":
+        stated = jax.tree.map(lambda leaf: rows if leaf.ndim == 2 else everywhere, model)
+    elif hasattr(nnx, "prefix"):
+        filters = {nnx.PathContains("kernel"): rows, ...: everywhere}
+        stated = nnx.prefix(model, filters, graph=mode["graph"])
+    else:
+        pytest.skip("this release of Flax has no nnx.prefix")
+
+    def step(model, x):
+        model.layers[0].kernel[...] *= 2
+        return model(x)
+
+    bias = model.layers[0].bias.get_raw_value()
+    result = train_step(step, in_shardings=(stated, everywhere), strict=True, **mode)(model, X)
+    built = train_step(lambda: nnx.Sequential(linear()), out_shardings=stated, **mode)()
+    assert_same(result, step(nnx.Sequential(linear()), X))
+    assert model.layers[0].bias.get_raw_value() is bias
+    for layer in model.layers[0], built.layers[0]:
+        assert layer.kernel[...].sharding.is_equivalent_to(rows, 2)
+        assert layer.bias[...].is_fully_replicated
+
+
+def test_flax_s_own_setting_chooses_the_mode():
+    with nnx.graphlib.set_graph_mode(False):
+        step = fused(lambda bag: setattr(bag, "flag", 5))
+    step(bag := Bag())
+    assert bag.flag == 1 and not step.graph
+    with pytest.raises(ValueError, match="graph must be one of"):
+        train_step(total, graph="tree")
+
+
+def test_a_model_that_is_built_keeps_what_it_shares():
+    build = fused(lambda x: {"model": (model := Net()), "first": model.first, "x": x})
+    for built in build(X), build(X), build.lower(X).compile()(X), build.eval_shape(X):
+        assert built["model"].first is built["model"].tied is built["first"]
+    assert_same(arrays(build(X)["model"]), arrays(Net()))
 
 
 def test_a_clone_that_is_passed_too_stays_whole():
     student = Bag()
     teacher = nnx.clone(student)
-    step = fused(lambda student, teacher: total(student) + teacher.one.w[...])
+    step = train_step(lambda student, teacher: total(student) + teacher.one.w[...], donate=True)
     step(student, teacher), step(student, teacher)
     assert (student.one.w[...], teacher.one.w[...]) == (4, 2)
 
 
 def test_failing_or_inspecting_changes_nothing():
-    bag, step = Bag(), fused(lambda bag, x: total(bag) + x @ x.T)
+    bag, step = Bag(), train_step(lambda bag, x: total(bag) + x @ x.T, donate=True, strict=True)
     with pytest.raises(AttributeError):
         step(bag, None)
     assert step.eval_shape(bag, X).shape == (8, 8)

@@ -1,6 +1,5 @@
 """A step on NNX objects, which it updates in place."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from jaxfuse.flax.donation import flax_state
 from jaxfuse.flax.linen import Arguments
 from jaxfuse.flax.nnx.binding import Bindings
-from jaxfuse.flax.nnx.packing import Packed, is_object, purify
+from jaxfuse.flax.nnx.donation import nnx_state
+from jaxfuse.flax.nnx.options import Donated, Mode
+from jaxfuse.flax.nnx.packing import is_object, purify, unpack_result
 from jaxfuse.flax.nnx.shardings import StatedShardings
 from jaxfuse.fuse import fuse
 from jaxfuse.report import Report
@@ -33,15 +33,23 @@ class ObjectArguments(NamedTuple):
 class NnxStep:
     """Serves the calls of a `train_step` that have NNX objects among their arguments."""
 
-    def __init__(self, fun: Callable[..., Any], options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        options: dict[str, Any],
+        graph: bool | None,
+        graph_updates: bool | None,
+    ) -> None:
         if inspect.ismethod(fun) and is_object(fun.__self__):
             raise ValueError(
                 f"fun is the bound method {fun.__qualname__}, whose object would not be updated. "
                 "Pass the unbound method, and the object as its first argument."
             )
+        self.mode = Mode.current(graph, graph_updates)
         self.stated = stated = StatedShardings(fun, options)
-        self.pure = fuse(purify(fun, stated), **(options | stated.jit_options(purified=True)))
-        self.pure._programs.state_filter = functools.partial(flax_state, in_place=(Packed,))
+        pure = purify(fun, stated, self.mode, Donated(fun, options))
+        self.pure = fuse(pure, **(options | stated.jit_options(purified=True)))
+        self.pure._programs.state_filter = nnx_state
         self._bindings = Bindings()
 
     @staticmethod
@@ -68,7 +76,15 @@ class NnxStep:
 
     def trace(self, given: ObjectArguments) -> "_Stage":
         args, kwargs = self._packed(given)
-        return _Stage(self.pure.trace(*args, **kwargs), self)
+        run = lambda stage, args, kwargs: self.run(self.find_objects(args, kwargs), stage)
+        return _Stage(self.pure.trace(*args, **kwargs), run)
+
+    unpacked = staticmethod(unpack_result)
+
+    @staticmethod
+    def unpacking(traced: Any) -> "_Stage":
+        """For a function that returns NNX objects, and takes none."""
+        return _Stage(traced, lambda stage, args, kwargs: unpack_result(stage(*args, **kwargs)))
 
     def eval_shape(self, given: ObjectArguments) -> Any:
         clones = nnx.clone(list(given.objects.values()), graph=True)
@@ -83,17 +99,17 @@ class NnxStep:
 class _Stage:
     """A traced, lowered or compiled NNX step. Once compiled, it takes and updates NNX objects."""
 
-    def __init__(self, stage: Any, step: NnxStep) -> None:
-        self._stage, self._step = stage, step
+    def __init__(self, stage: Any, run: Callable[..., Any]) -> None:
+        self._stage, self._run = stage, run
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stage, name)
 
     def lower(self, **options: Any) -> "_Stage":
-        return _Stage(self._stage.lower(**options), self._step)
+        return _Stage(self._stage.lower(**options), self._run)
 
     def compile(self, *args: Any, **options: Any) -> "_Stage":
-        return _Stage(self._stage.compile(*args, **options), self._step)
+        return _Stage(self._stage.compile(*args, **options), self._run)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._step.run(self._step.find_objects(args, kwargs), self._stage)
+        return self._run(self._stage, args, kwargs)

@@ -6,12 +6,20 @@ from collections.abc import Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
-import jax
 from flax import nnx
 
 from jaxfuse import _jax
 from jaxfuse.flax.nnx import variables
-from jaxfuse.flax.nnx.packing import Layout, OnlyValues, Packed, flatten, is_packed, raw_value
+from jaxfuse.flax.nnx.packing import (
+    Layout,
+    OnlyValues,
+    Packed,
+    Unchanged,
+    filled,
+    flatten,
+    raw_value,
+    unpack,
+)
 from jaxfuse.flax.nnx.watch import Watch
 
 
@@ -60,14 +68,16 @@ class Binding:
         updated, result, only_values = outcome
         values = chain.from_iterable([each.values for each in updated])
         if only_values.holds and self.in_bulk:
-            variables.write(self._leaves, states, values)
+            variables.write(self._leaves, states, filled(values, variables.values_of(states)))
         elif only_values.holds and all(map(variables.is_plain, self._leaves)):
             for variable, value in zip(self._leaves, values):
-                variable.set_raw_value(value)
+                if type(value) is not Unchanged:
+                    variable.set_raw_value(value)
         else:
             # An equal layout may be that of another model, and hold that model's static attributes.
-            for each, own in zip(updated, self._layouts):
-                each.layout = own if each.layout == own else each.layout
+            for each, own in zip(updated, self.pack(states)):
+                if each.layout == own.layout:
+                    each.layout, each.values = own.layout, filled(each.values, own.values)
             return _rebuild(objects, updated, result)
         return result
 
@@ -115,10 +125,4 @@ def _rebuild(objects: Sequence[Any], updated: Sequence[Packed], result: Any) -> 
             for each in objects:
                 splitting.flatten(each, with_paths=False)
         with nnx.merge_context(tag, False) as merging:
-
-            def unpack(leaf: Any) -> Any:
-                if not is_packed(leaf):
-                    return leaf
-                return merging.unflatten(leaf.layout.graphdef, list(leaf.values))
-
-            return jax.tree.map(unpack, (updated, result), is_leaf=is_packed)[1]
+            return unpack(merging, (updated, result))[1]

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 from jax.tree_util import GetAttrKey
 
-from jaxfuse.flax.nnx.shardings import StatedShardings
+from jaxfuse.flax.nnx.options import Donated, Mode
+from jaxfuse.flax.nnx.shardings import StatedShardings, broadcast, impose, left_to_impose
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,16 @@ class OnlyValues:
     holds: bool
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Unchanged:
+    """In place of a value that the step left alone. `jit` would return a copy of it."""
+
+
+def filled(values: Iterable[Any], before: Iterable[Any]) -> list[Any]:
+    return [old if type(new) is Unchanged else new for new, old in zip(values, before)]
+
+
 @functools.lru_cache(maxsize=1024)
 def _is_object_type(kind: type) -> bool:
     return issubclass(kind, nnx.Pytree | nnx.Variable)
@@ -74,7 +85,43 @@ def raw_value(leaf: Any) -> Any:
     return leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf
 
 
-def purify(fun: Callable[..., Any], stated: StatedShardings) -> Callable[..., tuple[Any, ...]]:
+def pack_result(result: Any, out_shardings: Any) -> Any:
+    """`result` with `Packed` for its NNX objects, or `result` itself if it has none."""
+    tree: Any
+    leaves, tree = jax.tree.flatten(result, is_leaf=is_object)
+    if not any(map(is_object, leaves)):
+        return result
+    shardings = left_to_impose(out_shardings, result, is_object)
+    with nnx.split_context() as splitting:
+        pairs = zip(leaves, shardings)
+        return tree.unflatten(_pack(splitting, r, s) if is_object(r) else r for r, s in pairs)
+
+
+def unpack_result(result: Any) -> Any:
+    with nnx.merge_context() as merging:
+        return unpack(merging, result)
+
+
+def unpack(merging: nnx.MergeContext, tree: Any) -> Any:
+    def one(leaf: Any) -> Any:
+        if not is_packed(leaf):
+            return leaf
+        return merging.unflatten(leaf.layout.graphdef, list(leaf.values))
+
+    return jax.tree.map(one, tree, is_leaf=is_packed)
+
+
+def _pack(
+    splitting: nnx.SplitContext, node: Any, sharding: Any, placed: Iterable[Any] = ()
+) -> Packed:
+    impose(node, sharding, placed)
+    graphdef, state = splitting.flatten(node)
+    return Packed(Layout(graphdef, tuple(state.paths)), list(state.leaves))
+
+
+def purify(
+    fun: Callable[..., Any], stated: StatedShardings, mode: Mode, donated: Donated
+) -> Callable[..., tuple[Any, ...]]:
     """`fun` with `Packed` for its NNX objects.
 
     It returns those objects as `fun` left them, the result of `fun`, and `OnlyValues`.
@@ -85,34 +132,45 @@ def purify(fun: Callable[..., Any], stated: StatedShardings) -> Callable[..., tu
         tree: Any
         result_tree: Any
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=is_packed)
-        places = [index for index, leaf in enumerate(leaves) if is_packed(leaf)]
-        layouts = [leaves[index].layout for index in places]
+        given = {index: leaf for index, leaf in enumerate(leaves) if is_packed(leaf)}
         of_leaves = stated.of_arguments(args, kwargs, is_packed)
+        is_donated = broadcast(donated.of_arguments(args, kwargs), (args, kwargs), is_packed)
         with nnx.update_context(tag := object()):
             with nnx.merge_context(tag, True) as merging:
-                for index, layout in zip(places, layouts):
-                    leaves[index] = merging.unflatten(layout.graphdef, list(leaves[index].values))
-                    stated.impose(leaves[index], of_leaves[index])
+                nodes = unpack(merging, list(given.values()))
+            for index, node in zip(given, nodes):
+                impose(node, of_leaves[index])
+            own, starts = nodes, [each.values for each in given.values()]
+            if not mode.updates_graph:
+                # A clone keeps changes of structure inside the step. Its Variables are the same.
+                own = nnx.clone(nodes, variables=False, graph=True)
+                with nnx.split_context() as splitting:  # A stated sharding is no change there.
+                    starts = [list(map(raw_value, flatten(splitting, node)[1])) for node in nodes]
+            for index, node in zip(given, own):
+                leaves[index] = node
             args, kwargs = tree.unflatten(leaves)
             result = fun(*args, **kwargs)
             results, result_tree = jax.tree.flatten(result, is_leaf=is_object)
             with nnx.split_context(tag) as splitting:
-
-                def pack(node: Any, sharding: Any) -> Packed:
-                    stated.impose(node, sharding)
-                    graphdef, state = splitting.flatten(node)
-                    return Packed(Layout(graphdef, tuple(state.paths)), list(state.leaves))
-
-                objects = [pack(leaves[index], of_leaves[index]) for index in places]
+                pack = functools.partial(_pack, splitting)
+                objects = list(map(pack, nodes, (of_leaves[index] for index in given), starts))
                 of_results = stated.of_result(result, is_object)
                 results = [pack(r, s) if is_object(r) else r for r, s in zip(results, of_results)]
         # An object that comes back as it went in is what `fuse` recognises as state. The others
         # keep whole Variables for values, which carry their new metadata out.
-        for each, layout in zip(objects, layouts):
-            if each.layout.graphdef == layout.graphdef:
-                each.layout, each.values = layout, list(map(raw_value, each.values))
-        only_values = [each.layout for each in objects] == layouts
+        for each, (index, before), start in zip(objects, given.items(), starts):
+            if each.layout.graphdef == before.layout.graphdef:
+                each.layout, each.values = before.layout, list(map(raw_value, each.values))
+                if not is_donated[index]:
+                    pairs = zip(each.values, start)
+                    each.values = [Unchanged() if _is_same(*pair) else pair[0] for pair in pairs]
+        only_values = [each.layout for each in objects] == [each.layout for each in given.values()]
         flag = OnlyValues(only_values and not any(map(is_packed, results)))
         return objects, result_tree.unflatten(results), flag
 
     return pure
+
+
+def _is_same(value: Any, before: Any) -> bool:
+    """A container may have been changed in place, so only an array is known by its identity."""
+    return value is before and jax.tree_util.all_leaves([value])
