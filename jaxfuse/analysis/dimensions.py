@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, Sharding
 from jaxfuse import _jax
 from jaxfuse._jax import Aval, AxisName
 from jaxfuse.analysis import purity
+from jaxfuse.analysis.numbers import keeps_range
 from jaxfuse.analysis.shardings import spec_of
 from jaxfuse.ir import is_linear, rule_for
 from jaxfuse.ir.flows import Flow, Partial
@@ -53,10 +54,14 @@ def _arrays(atoms: Iterable[_jax.Atom]) -> list[Aval]:
 
 
 def linear_flow(eqn: JaxprEqn) -> Flow | None:
-    """The flow of shares of a sum, if the equation commutes with adding them up."""
+    """The flow of shares of a sum, if the equation commutes with adding them up.
+
+    A narrowing cast doesn't. Shares pass it unrounded, so it must not be one that may overflow.
+    """
     if eqn.primitive.name == "convert_element_type":
         atoms = (*eqn.invars, *eqn.outvars)
         linear = all(jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in atoms)
+        linear = linear and keeps_range(eqn)
     else:
         linear = is_linear(eqn)
     shares = Flow((Partial.SUM,) * len(eqn.invars), (Partial.SUM,) * len(eqn.outvars))

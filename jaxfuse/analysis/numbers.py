@@ -74,6 +74,30 @@ def is_nonzero(graph: Graph, atom: Atom) -> bool:
     return _is(graph, atom, lambda value: abs(value) >= least)
 
 
+def wider(first: Any, second: Any) -> Any:
+    """A dtype that holds both. Two that differ are floats."""
+    if first == second:
+        return first
+    return jnp.dtype("float64" if 8 in (first.itemsize, second.itemsize) else "float32")
+
+
+def at_least_float32(dtype: Any) -> Any:
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return jnp.dtype("float32") if is_narrow else dtype
+
+
+def is_exact_cast(eqn: JaxprEqn) -> bool:
+    """Whether a cast between floats keeps every value. Any other rounds, and so is not linear."""
+    before, after = (jnp.finfo(atom.aval.dtype) for atom in (*eqn.invars, *eqn.outvars))
+    return keeps_range(eqn) and bool(after.nmant >= before.nmant)
+
+
+def keeps_range(eqn: JaxprEqn) -> bool:
+    """Whether a cast between floats keeps the range. Leaving it out then only adds precision."""
+    before, after = (jnp.finfo(atom.aval.dtype) for atom in (*eqn.invars, *eqn.outvars))
+    return bool(after.maxexp >= before.maxexp and after.minexp <= before.minexp)
+
+
 def is_finite(graph: Graph, atom: Atom) -> bool:
     if is_array(atom) and not is_inexact(atom):
         return True

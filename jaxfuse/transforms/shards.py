@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxfuse import _jax
@@ -95,13 +95,17 @@ def shard_by_shard(
     def run_shard(start: Any, *operands: Any) -> list[Any]:
         return list(Tile(stretch.rows, size, start, is_shard=True).run(stretch, operands))
 
+    def travelling(share: Any, var: Var) -> Any:
+        """A share travels in the type of the whole, as under `jit`, unless a body rounded later."""
+        is_from_body = stretch.flows[stretch.graph.producer[var]].inner
+        return share if is_from_body else share.astype(var.aval.dtype)
+
     def local(starts: Any, *operands: Any) -> list[Any]:
         args = (starts[0], *operands)
         shard = inline_calls(_jax.trace(run_shard, [jax.typeof(arg) for arg in args]))
         results = zip(jaxpr_as_fun(rewrite(shard))(*args), parts, stretch.outputs)
-        # A share travels in the type of the whole, as it would under `jit`.
         return [
-            result.astype(var.aval.dtype)[None] if isinstance(part, Partial) else result
+            travelling(result, var)[None] if isinstance(part, Partial) else result
             for result, part, var in results
         ]
 
@@ -121,7 +125,7 @@ def shard_by_shard(
         if not combines:
             return list(results)
         return [
-            COMBINE_SHARDS[part](result, (0,))
+            COMBINE_SHARDS[part](result, (0,)).astype(var.aval.dtype)
             if isinstance(part, Partial)
             else restated(stretch.graph, var, result)
             for result, part, var in zip(results, parts, stretch.outputs)

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
-from jaxfuse._jax.casts import cast_like, retype, zeros
+from jaxfuse._jax.casts import cast_like, retype, vary, zeros
 from jaxfuse.analysis import purity
 from jaxfuse.analysis.rows import shifted
 from jaxfuse.analysis.shardings import spec_of, without
@@ -25,12 +25,15 @@ from jaxfuse.ir import (
     Graph,
     bodies,
     control,
+    form_of,
     holds,
+    is_inexact,
     primitives,
     rule_for,
 )
 from jaxfuse.ir.flows import Flow, Part, Partial
 from jaxfuse.ir.source import is_library_function
+from jaxfuse.transforms.sums import cast, widened, with_wide_shares
 from jaxfuse.transforms.switch import switch, switch_p
 from jaxfuse.transforms.windows import Window, in_window
 
@@ -58,6 +61,8 @@ class Tile:
     start: Any
     # The tile is one device's shard, inside a `shard_map` that the equations weren't traced in.
     is_shard: bool = False
+    # It runs a loop, whose totals add up over the trips.
+    in_loop: bool = False
 
     def take(self, value: Any, axis: int | None) -> Any:
         if axis is None:
@@ -99,6 +104,10 @@ class Tile:
         if isinstance(atom, Var) and (atom, part) in values:
             return values[atom, part]
         whole = self._constant(atom.val) if isinstance(atom, Literal) else values[atom, None]
+        if part is Partial.SUM and self.in_loop and is_inexact(atom):
+            # In one tile alone it would cancel against the others' totals, not on each trip.
+            own = widened(whole) * (self.size / self.rows)
+            return vary(own, _jax.varying_axes(jax.typeof(self.start)))
         if isinstance(part, Partial):  # A whole term of a sum counts in one tile only.
             return jnp.where(self.start == 0, whole, jnp.zeros_like(whole))
         return self.take(whole, part)
@@ -107,21 +116,32 @@ class Tile:
         return _jax.off_mesh(value) if self.is_shard else value
 
     def _apply(self, eqn: JaxprEqn, flow: Flow, values: _Values, widen: bool = False) -> None:
-        operands = [self._read(values, atom, part) for atom, part in zip(eqn.invars, flow.operands)]
+        tile = dataclasses.replace(self, in_loop=True) if form_of(eqn) is Form.SCAN else self
+        operands = [tile._read(values, atom, part) for atom, part in zip(eqn.invars, flow.operands)]
         mesh = jax.sharding.get_abstract_mesh()
         with _jax.context_of(eqn, mesh if self.is_shard else None):
             if flow.inner:
-                results = self._call(eqn, flow, operands)
+                results = tile._call(eqn, flow, operands)
+            elif {*flow.operands} == {Partial.SUM}:
+                results = self._on_shares(eqn, operands)
             elif self.is_shard and eqn.primitive.name in primitives.PLACEMENTS:
                 results = [_placed_in_shard(eqn, *operands)]
             elif flow.positional:
                 results = [self._positional(eqn, flow, operands)]
             else:
                 params = self._resized_params(eqn, flow)
+                if flow.operands[:1] == (Partial.SUM,):  # A scatter takes its own type only.
+                    operands[0] = cast(operands[0], eqn.invars[0].aval.dtype)
                 if widen and flow.results == (Partial.SUM,):
                     widen_sum(eqn, operands, params)
                 results = _jax.bind(eqn, operands, **params)
         values.update(zip(zip(eqn.outvars, flow.results), results))
+
+    def _on_shares(self, eqn: JaxprEqn, shares: Sequence[Any]) -> Sequence[Any]:
+        shares = with_wide_shares(eqn, shares)
+        if eqn.primitive.name == "convert_element_type":
+            return shares
+        return _jax.bind(eqn, shares, **self._resized_params(eqn, self._whole(eqn)))
 
     def _positional(self, eqn: JaxprEqn, flow: Flow, operands: Sequence[Any]) -> Any:
         pairs = zip((*eqn.invars, *eqn.outvars), (*flow.operands, *flow.results))
@@ -154,6 +174,8 @@ class Tile:
             return self._scan(view, flow, operands)
         given = view.inputs(flow.operands)
         funs = [functools.partial(self._run_body, *each, given, flow.results) for each in inner]
+        if len(funs) > 1:  # Branches must agree in their types.
+            funs = [functools.partial(_with_wide_sums, fun, flow.results) for fun in funs]
         if eqn.primitive is switch_p:
             return switch(operands[0], funs, operands[1:], eqn.params["derivative"])
         if view.form is Form.COND:
@@ -166,12 +188,14 @@ class Tile:
         given = [shifted(p, -loop.is_stacked_input(at)) for at, p in enumerate(flow.operands)]
         wanted = [shifted(p, -loop.is_stacked_result(at)) for at, p in enumerate(flow.results)]
         consts, init, stacks = loop.split_inputs(operands)
+        init = _widened_sums(init, flow.results)
 
         def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
             args = (*consts, *carry, *xs)
-            return loop.split_results(
+            carry, ys = loop.split_results(
                 self._run_body(loop.body, flow.inner[0], given, wanted, *args)
             )
+            return _widened_sums(carry, flow.results), ys
 
         carry, ys = loop.loop_again(step, init, stacks)
         return [*carry, *ys]
@@ -196,6 +220,14 @@ class Tile:
         again = self.is_shard and eqn.primitive.name in primitives.RESIZABLE
         inner: tuple[dict[int, Flow], ...] = tuple({} for _ in bodies(eqn)) if again else ()
         return Flow((None,) * len(eqn.invars), (None,) * len(eqn.outvars), inner)
+
+
+def _widened_sums(values: Sequence[Any], parts: Sequence[Part]) -> list[Any]:
+    return [widened(x) if part is Partial.SUM else x for x, part in zip(values, parts)]
+
+
+def _with_wide_sums(fun: Callable[..., list[Any]], parts: Sequence[Part], *args: Any) -> list[Any]:
+    return _widened_sums(fun(*args), parts)
 
 
 def _in_shard(sharding: Any) -> NamedSharding | None:
