@@ -32,7 +32,11 @@ def mapped(fun, mesh, check_vma=True):
     return step
 
 
-def summing(add, start=lambda w, xs: w):
+def own_zeros(w, xs):
+    return jnp.zeros_like(xs[0])
+
+
+def summing(add, start=lambda w, xs: jnp.zeros_like(w)):
     return lambda w, xs: lax.scan(lambda c, x: (add(c, x, w), None), start(w, xs), xs)[0]
 
 
@@ -65,16 +69,23 @@ def device():
 
 
 MOVES = {
-    "mean": summing(lambda c, x, w: c + lax.pmean(x, "d"), lambda w, xs: jnp.zeros_like(w)),
+    "mean": summing(lambda c, x, w: c + lax.pmean(x, "d")),
     "scaled": summing(lambda c, x, w: c - jnp.exp(w) * psum(x * w) / w.sum()),
-    "per device": summing(lambda c, x, w: psum(x) * device() + c, lambda w, xs: xs[0]),
+    "per device": summing(lambda c, x, w: psum(x) * device() + c, own_zeros),
     "two terms": summing(lambda c, x, w: c + (psum(x) + psum(x * x)) / 3),
-    "other terms": summing(lambda c, x, w: c + (psum(x) - x) * 2 + 1, lambda w, xs: xs[0]),
+    "two routes": summing(lambda c, x, w: c - psum(x.reshape(2, 4)).T.ravel() - psum(x * x) / 3),
+    "summed": summing(lambda c, x, w: c + (2 * psum(jnp.outer(x, w))).sum(0) * w),
+    "integers": summing(
+        lambda c, x, w: c + (psum(x.astype(int)) - x.astype(int)) * 2 + 1,
+        lambda w, xs: (9 * xs[0]).astype(int),
+    ),
     "reshaped": summing(lambda c, x, w: c + psum(x.reshape(2, 4)).T.reshape(8)),
     "invariant": summing(lambda c, x, w: c + psum(w * device()) * jnp.cos(w)),
-    "weak start": summing(lambda c, x, w: c + psum(x.sum()), lambda w, xs: 1.0),
-    "fori_loop": lambda w, xs: lax.fori_loop(0, 3, lambda i, c: c + psum(xs[i]), w),
-    "nested": summing(lambda c, x, w: summing(lambda c, y, w: c + psum(y * x))(c, x[:, None] * w)),
+    "weak start": summing(lambda c, x, w: c + psum(x.sum()), lambda w, xs: 0.0),
+    "fori_loop": lambda w, xs: lax.fori_loop(0, 3, lambda i, c: c + psum(xs[i]), 0 * w),
+    "nested": summing(
+        lambda c, x, w: lax.scan(lambda c, y: (c + psum(y * x), None), c, x[:, None] * w)[0]
+    ),
     "nested from zero": summing(
         lambda c, x, w: c + summing(lambda c, y, w: c + psum(y))(jnp.zeros(8), x[:, None] * w) / 8
     ),
@@ -156,7 +167,7 @@ def test_the_rest_of_the_loop_is_kept(mesh):
             total, state = carry
             return (total + psum(x * state), jnp.sin(state + x)), state
 
-        return lax.scan(body, (w, xs[0]), xs, reverse=True, unroll=2)
+        return lax.scan(body, (0 * w, xs[0]), xs, reverse=True, unroll=2)
 
     fused = matches_jit(mapped(fun, mesh), W, XS, passes=DEFAULT)
     jax.effects_barrier()
@@ -166,14 +177,14 @@ def test_the_rest_of_the_loop_is_kept(mesh):
 
 
 def mean_of_first(count, w, xs):
-    return lax.fori_loop(0, count, lambda i, c: c + psum(xs[i]) / count, w)
+    return lax.fori_loop(0, count, lambda i, c: c + psum(xs[i]) / count, jnp.zeros_like(w))
 
 
 @either_typing
 def test_traced_bounds(mesh, check_vma):
     direct = lambda w, xs, n: mean_of_first(n, w, xs)
     agreed = lambda w, xs, n: mean_of_first(lax.pmin(n + lax.axis_index("d"), "d"), w, xs)
-    nested = lambda w, xs, n: summing(lambda c, x, w: jnp.sin(mean_of_first(n, c, xs)))(w, xs)
+    nested = lambda w, xs, n: summing(lambda c, x, w: jnp.sin(c + mean_of_first(n, c, xs)))(w, xs)
     for fun in (direct, agreed, nested):
         step = mapped(fun, mesh, check_vma)
         fused = matches_jit(step, W, XS, 2, passes=DEFAULT)
@@ -200,7 +211,7 @@ def test_a_scale_that_clips_sees_the_cotangent_of_each_trip(mesh, flag):
 
 def test_without_automatic_casts_to_varying(mesh):
     vary = lambda x: lax.pcast(x, "d", to="varying")
-    fun = summing(lambda c, x, w: c + vary(psum(x)) * vary(w), lambda w, xs: vary(w))
+    fun = summing(lambda c, x, w: c + vary(psum(x)) * vary(w), lambda w, xs: vary(jnp.zeros(8)))
     with configured("jax_auto_pcast", False):
         fused = jaxfuse.fuse(mapped(fun, mesh), passes=DEFAULT, strict=True)
         assert in_loops(fused, W, XS) == [False]  # Only traced: JAX 0.10 can't lower this scan.
@@ -212,7 +223,7 @@ def test_the_predicate_runs_no_more_often(mesh):
 
     def fun(w, xs, n):
         add = lambda state: (state[0] + 1, state[1] + psum(xs[state[0]]) / n)
-        return lax.while_loop(lambda state: counted(state[0]) < n, add, (jnp.int32(0), w))
+        return lax.while_loop(lambda state: counted(state[0]) < n, add, (jnp.int32(0), 0 * w))
 
     fused = matches_jit(mapped(fun, mesh), W, XS, 2, passes=DEFAULT)
     assert len(seen) == 2 * mesh.size * 3
@@ -228,7 +239,7 @@ def test_a_total_that_ends_the_loop_stays(mesh):
 @either_typing
 def test_a_scatter_moves_where_memory_allows(mesh, check_vma):
     add = lambda c, x, w: c + lax.psum_scatter(jnp.cumsum(x), "d", tiled=True)
-    step = mapped(summing(add, lambda w, xs: xs[0, :2048]), mesh, check_vma)
+    step = mapped(summing(add, lambda w, xs: jnp.zeros_like(xs[0, :2048])), mesh, check_vma)
     short, long = normal(2, 4 * 8192), normal(400, 4 * 8192)
     tight = matches_jit(step, W, short, passes=DEFAULT)
     assert "peak memory" in messages(tight, W, short, kind="declined")
@@ -253,13 +264,13 @@ def test_float16_does_not_overflow_before_the_devices_cancel(mesh):
 def test_narrow_terms_that_cancel_stay_together(mesh, add):
     w, xs = jnp.full(8, 1000, jnp.bfloat16), (1000 + 8 * normal(100, 32)).astype(jnp.bfloat16)
     fused = matches_jit(mapped(summing(add, lambda w, xs: 0 * w), mesh), w, xs, passes=FORCED)
-    assert "too narrow" in messages(fused, w, xs, kind="declined")
+    assert "may cancel" in messages(fused, w, xs, kind="declined")
 
 
 def test_narrow_terms_of_one_sum_move(mesh):
     w, xs = W.astype(jnp.bfloat16), XS.astype(jnp.bfloat16)
     step = mapped(MOVES["two terms"], mesh)
-    assert in_loops(matches_jit(step, w, xs, passes=DEFAULT), w, xs) == [False]
+    assert in_loops(matches_jit(step, w, xs, passes=FORCED), w, xs) == [False]
 
 
 @pytest.mark.parametrize(("dtype", "value"), [(jnp.float16, 8000), (jnp.float8_e4m3fn, 64)])

@@ -17,11 +17,12 @@ from jaxfuse import _jax
 from jaxfuse.analysis.uniformity import Uniformity
 from jaxfuse.arguments import check_count
 from jaxfuse.context import Context, Pass, shardings_in
-from jaxfuse.ir import LOOPS, Form, Graph, Scope, control, descend, form_of, walk
+from jaxfuse.ir import LOOPS, Form, Graph, Scope, control, descend, form_of, inline_calls, walk
 from jaxfuse.ir.loops import Loop
 from jaxfuse.passes.coalesce_collectives.across_calls import accumulated_across_calls
 from jaxfuse.passes.coalesce_collectives.buckets import plan_buckets
 from jaxfuse.passes.coalesce_collectives.checkpoints import leave_checkpoints
+from jaxfuse.passes.coalesce_collectives.digits import HINTS, Starts
 from jaxfuse.passes.coalesce_collectives.hoisting import hoist
 from jaxfuse.passes.coalesce_collectives.merging import merge_sums
 from jaxfuse.passes.coalesce_collectives.packing import pack
@@ -41,6 +42,7 @@ class CoalesceCollectives(Offering):
 
     A `psum`, `pmean` or `psum_scatter` that is only added into a loop's carry runs once, after it.
     So does a sum over sharded rows, such as a replicated weight's gradient, without `shard_map`.
+    One stays if another term, or the total's start, may cancel it.
 
     Args:
         bucket_bytes: Packs reductions into flat buffers of at most this size, and moves them out
@@ -80,12 +82,11 @@ class CoalesceCollectives(Offering):
                 eqn,
                 "jaxfuse.flax.make_train_step(accumulate=...) accumulates within one call",
             )
-        exposed = descend(jaxpr, leave_checkpoints)
+        exposed = inline_calls(descend(jaxpr, leave_checkpoints))
         # A loop that reduces already hangs if its trips differ, so no stricter proof is needed.
         uniformity = Uniformity(exposed, trusting=True)
-        hoisted = descend(
-            exposed, functools.partial(self._leave_loops, uniformity, may_grow, context)
-        )
+        leave = functools.partial(self._leave_loops, uniformity, Starts(exposed), may_grow, context)
+        hoisted = descend(exposed, leave)
         rewritten = jaxpr if hoisted is exposed else hoisted
         if self.is_forced:
             rewritten = descend(rewritten, lambda body, _: self._pack(body, context))
@@ -94,13 +95,17 @@ class CoalesceCollectives(Offering):
                 f"reductions a call: {traffic(jaxpr)} before, {traffic(rewritten)} after"
             )
         if _may_merge(rewritten, context):
-            shardings = shardings_in(context, rewritten)
-            rewritten = descend(rewritten, functools.partial(merge_sums, shardings, context))
+            flat = inline_calls(rewritten)
+            merge = functools.partial(
+                merge_sums, shardings_in(context, flat), Starts(flat), context
+            )
+            rewritten = rewritten if (merged := descend(flat, merge)) is flat else merged
         return rewritten
 
     def _leave_loops(
         self,
         uniformity: Uniformity,
+        starts: Starts,
         may_grow: bool,
         context: Context,
         jaxpr: ClosedJaxpr,
@@ -113,10 +118,11 @@ class CoalesceCollectives(Offering):
         graph = Graph(jaxpr)
         edit = Edit(graph)
         for index in loops:
-            plan = plan_sums(Loop(graph.eqns[index]), uniformity)
+            is_harmless = functools.partial(starts.is_harmless, graph)
+            plan = plan_sums(Loop(graph.eqns[index]), uniformity, is_harmless)
             body, sums = plan.loop.body, plan.sums
             for reason, eqn in plan.blockers:
-                context.declined(f"{_STAYS}: {reason}", eqn)
+                context.declined(f"{_STAYS}: {reason}", eqn, HINTS.get(reason))
             if not may_grow:
                 for each in (each for each in sums if each.extra_bytes):
                     context.declined(

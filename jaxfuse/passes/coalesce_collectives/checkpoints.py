@@ -13,7 +13,7 @@ from jaxfuse.ir import (
 )
 from jaxfuse.ir.inlining import copy_into
 from jaxfuse.passes.coalesce_collectives.reductions import SUMS, is_reduction
-from jaxfuse.passes.coalesce_collectives.sums import CASTS, count_uses, is_unary_linear
+from jaxfuse.passes.coalesce_collectives.routes import CASTS, count_uses, is_unary_linear
 from jaxfuse.transforms.splicing import Edit
 
 

@@ -1,6 +1,7 @@
 """Rewriting a loop so that each device keeps its own totals, which are reduced once after it."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +13,15 @@ from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
 from jaxfuse._jax.casts import cast_like, vary
-from jaxfuse.analysis.numbers import is_zero
+from jaxfuse.analysis.numbers import is_zero, uniform_value, wider
+from jaxfuse.analysis.purity import axes_of
 from jaxfuse.ir import (
     Graph,
     variables,
 )
 from jaxfuse.ir.loops import Loop
-from jaxfuse.passes.coalesce_collectives.sums import ADDITIONS, Sum, scale_of, wider
+from jaxfuse.passes.coalesce_collectives.routes import ADDITIONS, Step, scale_of
+from jaxfuse.passes.coalesce_collectives.sums import Sum
 from jaxfuse.transforms.splicing import Edit, as_function
 
 
@@ -45,10 +48,7 @@ def hoist(edit: Edit, index: int, loop: Loop, sums: Sequence[Sum]) -> None:
         def step(state: tuple[list[Any], list[Any], Any], rows: list[Any]) -> tuple[Any, list[Any]]:
             results = jaxpr_as_fun(body)(*consts, *whole(state[0]), *rows)
             terms = iter(results[len(loop.body.outvars) :])
-            totals = list(state[1])
-            for nth, each in enumerate(sums):
-                for _ in each.members:
-                    totals[nth] += lax.convert_element_type(next(terms), each.dtype)
+            totals = [_add(total, _own(loop, each, terms)) for total, each in zip(state[1], sums)]
             ys = results[loop.view.carried : len(loop.body.outvars)]
             return (
                 kept(results[: loop.view.carried]),
@@ -64,7 +64,7 @@ def hoist(edit: Edit, index: int, loop: Loop, sums: Sequence[Sum]) -> None:
         final: list[Any] = [None if at in from_zero else x for at, x in enumerate(whole(carry))]
         for each, total in zip(sums, totals):
             term, start = _reduced(loop, each, total, read_scale), final[each.route.carry]
-            final[each.route.carry] = term if start is None else _apply(lax.add, start, term)
+            final[each.route.carry] = term if start is None else _add(start, term)
         for position in sorted({each.route.carry for each in sums}):
             final[position] = final[position].astype(loop.carry[position].aval.dtype)
         return [*final, *ys]
@@ -73,14 +73,19 @@ def hoist(edit: Edit, index: int, loop: Loop, sums: Sequence[Sum]) -> None:
 
 
 def _without_reductions(loop: Loop, sums: Sequence[Sum]) -> ClosedJaxpr:
-    """The body without the sums' terms. It returns the operands of their reductions as well."""
+    """The body without the sums' terms. It returns each of these as well, before any reduction."""
     body = loop.body
     members = [body.eqns[index] for each in sums for index in each.members]
-    outvars = [*body.outvars, *(eqn.invars[0] for eqn in members)]
+    terms = [term for each in sums for term in each.terms]
+    whole = {(term.eqn, term.operand) for term in terms if term.is_whole}
+    outvars = [*body.outvars, *(term.atom(loop) for term in terms)]
     edit = Edit(Graph(_jax.rebuild(body.jaxpr, body.eqns, outvars)))
     gone = {eqn.outvars[0] for eqn in members}
     for index, eqn in enumerate(body.eqns):
-        left = [not (isinstance(atom, Var) and atom in gone) for atom in eqn.invars]
+        left = [
+            not (isinstance(atom, Var) and atom in gone) and (index, at) not in whole
+            for at, atom in enumerate(eqn.invars)
+        ]
         if all(left):
             continue
         if eqn.primitive.name not in ADDITIONS or not any(left):
@@ -101,8 +106,25 @@ def _without_reductions(loop: Loop, sums: Sequence[Sum]) -> ClosedJaxpr:
 
 
 def _zeros(loop: Loop, each: Sum) -> Any:
-    aval = loop.body.eqns[each.members[0]].invars[0].aval
-    return cast_like(jnp.zeros(aval.shape, each.dtype), aval.update(weak_type=False))
+    aval, operand = each.terms[0].aval(loop), each.terms[0].atom(loop).aval
+    zeros = cast_like(jnp.zeros(aval.shape, each.dtype), aval.update(weak_type=False))
+    return vary(zeros, _jax.varying_axes(operand))
+
+
+def _own(loop: Loop, each: Sum, values: Iterator[Any]) -> Any:
+    """What one trip adds on this device. Its terms meet before they meet the total."""
+    reduction, parts = loop.body.eqns[each.members[0]], []
+
+    def read_scale(atom: Atom) -> Any:
+        return jnp.asarray(uniform_value(loop.body, atom))
+
+    for term in each.terms:
+        value = lax.convert_element_type(next(values), each.dtype)
+        if term.is_whole:
+            with _jax.context_of(reduction):
+                value = value / lax.axis_size(axes_of(reduction))
+        parts.append(_along(loop, term.steps, value, read_scale))
+    return functools.reduce(_add, parts)
 
 
 def _scales(loop: Loop, sums: Sequence[Sum], consts: list[Any], ran: Any) -> Callable[[Atom], Any]:
@@ -126,7 +148,11 @@ def _reduced(loop: Loop, each: Sum, total: Any, read_scale: Callable[[Atom], Any
     reduction = loop.body.eqns[each.members[0]]
     with _jax.context_of(reduction):
         [value] = _jax.bind(reduction, [total])
-    for step in each.route.steps:
+    return _along(loop, each.route.steps, value, read_scale)
+
+
+def _along(loop: Loop, steps: Sequence[Step], value: Any, read_scale: Callable[[Atom], Any]) -> Any:
+    for step in steps:
         eqn = loop.body.eqns[step.eqn]
         with _jax.context_of(eqn):
             if (scale := scale_of(loop, step)) is not None:
@@ -137,6 +163,10 @@ def _reduced(loop: Loop, each: Sum, total: Any, read_scale: Callable[[Atom], Any
             else:
                 [value] = _jax.bind(eqn, [value])
     return value
+
+
+def _add(first: Any, second: Any) -> Any:
+    return _apply(lax.add, first, second)
 
 
 def _apply(operation: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:

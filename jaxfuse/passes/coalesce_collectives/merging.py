@@ -6,7 +6,8 @@ total:f32[D,H] = scan over microbatches:           totals:f32[n@data,D,H] = scan
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxfuse import _jax
 from jaxfuse._jax import Atom, AxisName
 from jaxfuse._jax.casts import cast_like, zeros
-from jaxfuse.analysis.numbers import is_zero
+from jaxfuse.analysis.numbers import at_least_float32, is_zero, wider
 from jaxfuse.analysis.shardings import Shardings
 from jaxfuse.analysis.stretches import Stretch
 from jaxfuse.arguments import format_bytes
@@ -26,21 +27,24 @@ from jaxfuse.context import Context, target_of
 from jaxfuse.ir import LOOPS, Form, Graph, Scope, control, form_of, variables
 from jaxfuse.ir.flows import Flow
 from jaxfuse.ir.loops import Loop
+from jaxfuse.passes.coalesce_collectives.digits import HINTS, LARGE_START, Starts
 from jaxfuse.passes.coalesce_collectives.shares import Shares, Step
 from jaxfuse.transforms.shards import Split, shard_by_shard
 from jaxfuse.transforms.splicing import Edit
+from jaxfuse.transforms.sums import cast, with_wide_shares
 from jaxfuse.transforms.tiles import inputs_of, restated
 
 # XLA partitions these along a batch dimension, which leaves them open to tiling.
 _BATCHED = frozenset({"dot_general", "reduce_sum"})
-_STAYS = (
-    "a sum over devices stays in its loop: it is not only added into the carry, or is scaled by what "
-    "may be infinite"
-)
+_STAYS = "a sum over devices stays in its loop"
+_NO_PLAIN_SUM = "it is not only added into the carry, or is scaled by what may be infinite"
+# Rounding a total errs no more than rounding each term can, but up to sqrt(trips) times more than
+# that usually does. And after so many trips, the width of one reduction hardly matters.
+_MOST_TRIPS_TO_ROUND = 16
 
 
 def merge_sums(
-    shardings: Shardings, context: Context, jaxpr: ClosedJaxpr, scope: Scope
+    shardings: Shardings, starts: Starts, context: Context, jaxpr: ClosedJaxpr, scope: Scope
 ) -> ClosedJaxpr:
     loops = [
         i
@@ -59,7 +63,7 @@ def merge_sums(
         loop = Loop(jaxpr.eqns[index])
         inputs = (shardings[var] for var in loop.body.invars)
         plans = [
-            _plan(loop, shardings, axes)
+            _plan(loop, shardings, axes, functools.partial(starts.is_harmless, edit.graph))
             for axes in dict.fromkeys(a for s in inputs for a in s if a)
         ]
         if not (best := max(plans, key=lambda plan: plan.unsent_bytes, default=None)):
@@ -77,8 +81,8 @@ def merge_sums(
             context.applied(
                 f"each device adds up its own {sent} of sums, which are reduced once", loop.eqn
             )
-        for eqn in best.left:
-            context.declined(_STAYS, eqn)
+        for reason, eqn in best.left:
+            context.declined(f"{_STAYS}: {reason}", eqn, HINTS.get(reason))
     return edit.finish()
 
 
@@ -89,26 +93,43 @@ class _Plan:
     shares: Shares
     positions: Sequence[int]
     unsent_bytes: int
-    left: Sequence[JaxprEqn]
+    left: Sequence[tuple[str, JaxprEqn]]
 
 
-def _plan(loop: Loop, shardings: Shardings, axes: tuple[AxisName, ...]) -> _Plan:
+def _plan(
+    loop: Loop,
+    shardings: Shardings,
+    axes: tuple[AxisName, ...],
+    is_harmless: Callable[[Atom], bool],
+) -> _Plan:
     tested = loop.test.invars[loop.view.steering :] if loop.test else ()
     read = {at for at, var in enumerate(tested) if loop.test and loop.test.consumers(var)}
-    shares = Shares(loop.body, shardings, axes, loop.carry)
-    positions, unsent, merged = [], 0, set[Var]()
+    shares = Shares(loop.body, shardings, axes, loop.carry, _jax.is_backward(loop.eqn))
+    positions, unsent, merged, started = [], 0, set[Var](), set[Var]()
     for at, var in enumerate(loop.carry):
         behind = shares.behind([loop.body.outvars[at]])
         own = behind.intersection(loop.carry) == {var} and at not in read
-        if own and (count := shares.unsent_bytes(behind)):
+        if not own or not (count := shares.unsent_bytes(behind)):
+            continue
+        if is_harmless(loop.init[at]):
             positions.append(at)
             unsent += count
             merged |= behind
-    sums = (loop.body.eqns[index] for index, step in shares.steps.items() if step.flow)
+        else:
+            started |= behind
     shapes = {getattr(var.aval, "shape", ()) for var in loop.carry} - {()}
-    left = [
-        eqn for eqn in sums if eqn.outvars[0] not in merged and eqn.outvars[0].aval.shape in shapes
-    ]
+    left = []
+    for index, step in shares.steps.items():
+        eqn = loop.body.eqns[index]
+        if not (step.flow or step.inner):
+            continue
+        sums = [
+            var for var in eqn.outvars if var not in merged and (step.flow or shares.holds(var))
+        ]
+        if started.intersection(sums):
+            left.append((LARGE_START, eqn))
+        elif any(var.aval.shape in shapes for var in sums):
+            left.append((shares.why_added_up(index) or _NO_PLAIN_SUM, eqn))
     return _Plan(shares, positions, unsent, left)
 
 
@@ -122,11 +143,12 @@ def _rewrite(
     def total(at: int, shares: Any) -> Any:
         """Terms that were all rounded to travel in a narrow type travel in it still."""
         types = set(plan.shares.term_types(plan.shares.behind([loop.body.outvars[at]])))
-        wire = types.pop() if len(types) == 1 and at in from_zero else shares.dtype
+        is_short = loop.view.trips is not None and loop.view.trips <= _MOST_TRIPS_TO_ROUND
+        wire = types.pop() if len(types) == 1 and at in from_zero and is_short else shares.dtype
         is_real = all(jnp.issubdtype(each, jnp.floating) for each in (wire, shares.dtype))
         if not is_real or not least_bytes <= wire.itemsize < shares.dtype.itemsize:
             wire = shares.dtype
-        whole = _total(shares.astype(wire)).astype(shares.dtype)
+        whole = _total(shares.astype(wire)).astype(loop.carry[at].aval.dtype)
         return restated(loop.body, loop.body.outvars[at], whole)
 
     def merged(*operands: Any) -> list[Any]:
@@ -138,7 +160,7 @@ def _rewrite(
         def step(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
             results = runner.run(plan.shares, [*consts, *carry, *row], given, positions)
             for at in positions:
-                results[at] = cast_like(results[at], jax.typeof(start[at]))
+                results[at] = cast_like(results[at].astype(start[at].dtype), jax.typeof(start[at]))
             return loop.split_results(results)
 
         def goes_on(carry: list[Any]) -> Any:
@@ -172,7 +194,9 @@ class _Runner:
         def read(atom: Atom, as_shares: bool = False) -> Any:
             value = atom.val if isinstance(atom, Literal) else values[atom]
             if isinstance(atom, Var) and atom in split:
-                return value if as_shares else cast_like(_total(value), atom.aval)
+                if as_shares:
+                    return value
+                return cast_like(_total(value).astype(atom.aval.dtype), atom.aval)
             return (
                 self.spread(
                     cast_like(jnp.asarray(value, atom.aval.dtype), atom.aval), is_zero(graph, atom)
@@ -198,11 +222,14 @@ class _Runner:
         return [read(atom, at in wanted) for at, atom in enumerate(graph.outvars)]
 
     def spread(self, value: Any, is_zero: bool) -> Any:
-        """The first share is all of it."""
+        """Of a float each share is an equal part, so none outgrows the rest. Else the first is all."""
+        if is_float := jnp.issubdtype(value.dtype, jnp.inexact):
+            value = cast(value, at_least_float32(value.dtype))
+            value = value if is_zero else value / self.split.shards
         shape, axes = (self.split.shards, *value.shape), range(1, value.ndim + 1)
         sharding = self._stated(jax.typeof(value))
         shares = self._placed(lax.broadcast_in_dim(value, shape, axes, out_sharding=sharding))
-        if is_zero:
+        if is_zero or is_float:
             return shares
         first = lax.broadcasted_iota(jnp.int32, shape, 0, out_sharding=sharding) == 0
         return self._placed(jnp.where(first, shares, jnp.zeros_like(shares)))
@@ -229,6 +256,10 @@ class _Runner:
         axes: list[Any] = [0 if at in step.linear else None for at in range(len(operands))]
         if step.flow and (self._is_explicit or eqn.primitive.name not in _BATCHED):
             return [self._in_shards(eqn, step.flow, operands)]
+        if not step.flow:
+            operands = with_wide_shares(eqn, operands)
+            if eqn.primitive.name == "convert_element_type":
+                return operands
         if eqn.primitive.name == "reshape" and not eqn.params["dimensions"]:
             aval = eqn.outvars[0].aval  # `vmap` can't infer its explicit sharding.
             shape = self.split.shards, *aval.shape
@@ -261,7 +292,8 @@ class _Runner:
         given = dict(zip(own.invars, operands))
         fun = shard_by_shard(stretch, self.split, lambda shard: shard, combines=False)
         [shares] = fun(*(given[var] for var in inputs_of(stretch)))
-        return sum(bases, shares)
+        dtype = functools.reduce(wider, (each.dtype for each in bases), shares.dtype)
+        return sum((cast(each, dtype) for each in bases), cast(shares, dtype))
 
     def _call(
         self, eqn: JaxprEqn, inner: Shares, operands: list[Any], chosen: Collection[int]

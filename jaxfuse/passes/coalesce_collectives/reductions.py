@@ -37,6 +37,11 @@ def kind_of(eqn: JaxprEqn) -> Hashable:
     return eqn.primitive.name, axes_of(eqn), groups_of(eqn), aval.dtype, _jax.varying_axes(aval)
 
 
+def layout_of(eqn: JaxprEqn) -> Hashable:
+    """Which part of the sum each device gets."""
+    return eqn.params.get("scatter_dimension"), eqn.params.get("tiled")
+
+
 def traffic(jaxpr: ClosedJaxpr) -> str:
     """The reductions of one call on one device. A `while` counts one trip, a `cond` each branch."""
     found = [(scope.trips, nbytes(e.invars[0])) for e, scope in walk(jaxpr) if is_reduction(e)]

@@ -11,11 +11,12 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse import _jax
 from jaxfuse._jax import Atom, AxisName
 from jaxfuse.analysis.dimensions import can_cut, primitive_flows
-from jaxfuse.analysis.numbers import is_finite, is_nonzero, is_zero
+from jaxfuse.analysis.numbers import is_exact_cast, is_finite, is_nonzero, is_zero, keeps_range
 from jaxfuse.analysis.shardings import Shardings
 from jaxfuse.ir import Form, Graph, control, form_of, is_array, is_inexact, nbytes, rule_for
 from jaxfuse.ir.flows import Flow, Partial
-from jaxfuse.passes.coalesce_collectives.sums import count_uses
+from jaxfuse.passes.coalesce_collectives import digits
+from jaxfuse.passes.coalesce_collectives.routes import ADDITIONS, count_uses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,15 +41,26 @@ class Shares:
         shardings: Shardings,
         axes: tuple[AxisName, ...],
         given: Iterable[Var] = (),
+        is_backward: bool = False,
     ) -> None:
         self.graph, self.axes, self._shardings = graph, axes, shardings
         self._uses = count_uses(graph)
         self._held = {var for var in given if self._can_split(var)}
+        self._is_backward = is_backward
+        # The sign with which sums enter a value: 0 if none does, and `None` if it isn't known.
+        self._signs: dict[Var, int | None] = dict.fromkeys(self._held, 0)
+        self._refusals: dict[int, str] = {}
         self.steps: dict[int, Step] = {}
         for index, eqn in enumerate(graph.eqns):
-            if found := self._step(eqn):
-                self.steps[index] = found[0]
-                self._held.update(filter(self._can_split, found[1]))
+            if not (found := self._step(eqn)):
+                continue
+            step, results = found
+            if reason := self._may_lose_digits(eqn, step):
+                self._refusals[index] = reason
+                continue
+            self.steps[index] = step
+            self._held.update(filter(self._can_split, results))
+            self._signs.update({var: self._sign(eqn, step, var) for var in results})
 
     def holds(self, atom: Atom) -> bool:
         """A value that something else reads too would have to be added up anyway."""
@@ -65,6 +77,11 @@ class Shares:
                         self.graph.eqns[index].invars[at] for at in self.steps[index].linear
                     ]
         return found
+
+    def why_added_up(self, index: int) -> str | None:
+        """Why the shares that this equation yields must be added up, if that is for their digits."""
+        later = sorted(self._refusals.keys() & self.graph.descendants([index]))
+        return self._refusals[later[0]] if later else None
 
     def unsent_bytes(self, values: Iterable[Var]) -> int:
         """Those of the sums among them that no device sends any more."""
@@ -95,12 +112,12 @@ class Shares:
         short = is_inexact(var) and jnp.finfo(var.aval.dtype).maxexp < jnp.finfo(jnp.float32).maxexp
         return not short and all({*own}.isdisjoint(self.axes) for own in self._shardings[var])
 
-    def _step(self, eqn: JaxprEqn) -> tuple[Step, Iterable[Var]] | None:
+    def _step(self, eqn: JaxprEqn) -> tuple[Step, Collection[Var]] | None:
         if eqn.effects or not _jax.is_plain(eqn) or not can_cut(eqn):
             return None
         if form_of(eqn) in (Form.SCAN, Form.CHECKPOINT):
             view = control(eqn)
-            inner = Shares(Graph(view.body), self._shardings, self.axes)
+            inner = Shares(Graph(view.body), self._shardings, self.axes, (), self._transposes(eqn))
             results = [*zip(eqn.outvars, inner.graph.outvars)][view.carried :]
             return Step(inner=inner), [var for var, own in results if inner.holds(own)]
         if flow := next(self._sums(eqn), None):
@@ -111,15 +128,42 @@ class Shares:
         else:
             return None
         terms = [eqn.invars[at] for at in step.linear]
-        if not (flow or any(map(self.holds, terms))) or any(map(self._may_cancel, terms)):
+        if not (flow or any(map(self.holds, terms))) or not all(map(is_array, terms)):
             return None
         return step, eqn.outvars
 
-    def _may_cancel(self, term: Atom) -> bool:
-        """One share takes all of any other term. In a narrow float it may then lose what the sum keeps."""
-        if self.holds(term) or is_zero(self.graph, term):
-            return False
-        return not is_array(term) or (is_inexact(term) and term.aval.dtype.itemsize < 4)
+    def _transposes(self, eqn: JaxprEqn) -> bool:
+        return self._is_backward or _jax.is_backward(eqn)
+
+    def _may_lose_digits(self, eqn: JaxprEqn, step: Step) -> str | None:
+        if step.inner or not is_inexact(eqn.outvars[0]) or digits.joins_cotangents(eqn):
+            return None
+        if eqn.primitive.name == "convert_element_type" and not is_exact_cast(eqn):
+            return None if keeps_range(eqn) and self._transposes(eqn) else digits.ROUNDED
+        terms = (eqn.invars[at] for at in step.linear)
+        if not all(self.holds(term) or is_zero(self.graph, term) for term in terms):
+            return digits.OTHER_TERM
+        signs = self._term_signs(eqn, step)
+        if eqn.primitive.name in ADDITIONS and len(signs) > 1 and {*signs} not in ({1}, {-1}):
+            return digits.OPPOSITE_TERMS
+        return None
+
+    def _term_signs(self, eqn: JaxprEqn, step: Step) -> list[int | None]:
+        """Those with which the equation takes its operands that hold sums."""
+        signs: list[int | None] = []
+        for at in step.linear:
+            if self.holds(term := eqn.invars[at]) and (own := self._signs[term]) != 0:
+                factor = digits.sign_of_step(self.graph, eqn, at)
+                signs.append(own and factor and own * factor)
+        return signs
+
+    def _sign(self, eqn: JaxprEqn, step: Step, result: Var) -> int | None:
+        if step.inner:
+            return step.inner._signs[step.inner.graph.outvars[eqn.outvars.index(result)]]
+        signs = {*self._term_signs(eqn, step), *[1] * bool(step.flow)}
+        if signs and (self._transposes(eqn) or digits.joins_cotangents(eqn)):
+            return 1  # A gradient is one term, whatever its parts.
+        return None if len(signs) > 1 else next(iter(signs), 0)
 
     def _sums(self, eqn: JaxprEqn) -> Iterator[Flow]:
         for flow in primitive_flows(eqn):
@@ -152,5 +196,12 @@ class Shares:
             return [0]
         # A gather may fill in a constant, which each share would get.
         if rule.linear is None or rule.rounds or rule.exchange or name in ("gather", "pvary"):
+            return []
+        # Narrow shares are held in float32, which these can't take in place of their own type.
+        if (
+            "scatter" in name
+            and is_inexact(eqn.invars[0])
+            and eqn.invars[0].aval.dtype.itemsize < 4
+        ):
             return []
         return range(len(eqn.invars))[rule.linear]
