@@ -1,5 +1,7 @@
 """Runs a jaxpr one primitive at a time, mostly in NumPy. That is far cheaper than compiling it."""
 
+import contextlib
+import contextvars
 import functools
 
 import jax
@@ -10,6 +12,8 @@ from jaxfuse import _jax
 from jaxfuse.ir import Form, bodies, form_of
 
 _HALVES = {np.dtype(jax.numpy.bfloat16), np.dtype(np.float16)}
+# A number for each product that has run, while they round apart.
+_products = contextvars.ContextVar("products", default=None)
 
 
 def _broadcast(x, shape, broadcast_dimensions, **_):
@@ -119,9 +123,30 @@ _IN_NUMPY = {
 }
 
 
-def interpreted(traced):
+@contextlib.contextmanager
+def _numbering_products(apart):
+    token = _products.set({} if apart else None)
+    try:
+        yield
+    finally:
+        _products.reset(token)
+
+
+def _rounded_its_own_way(eqn, left, right):
+    """Rounds up or down by the equation and the value, as kernels of other shapes would differ."""
+    exact = _dot(left.astype(np.float64), right.astype(np.float64), **eqn.params)
+    nearest = np.asarray(exact, np.float32)
+    other = np.nextafter(nearest, np.float32(np.sign(exact - nearest) * np.inf))
+    number = _products.get().setdefault(eqn, len(_products.get()))
+    mixed = (nearest.view(np.uint32) + np.uint32(40503 * number)) * np.uint32(2654435761)
+    return np.where((mixed >> 20 & 1 == 1) & np.isfinite(other), other, nearest)
+
+
+def interpreted(traced, rounds_apart=False):
+    """With `rounds_apart`, two copies of a product differ in their last bits unless they are exact."""
+
     def run(*args):
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _numbering_products(rounds_apart):
             results = evaluate(traced.jaxpr, jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
 
@@ -161,6 +186,8 @@ def _apply(eqn, args):
         return _jax.bind(eqn, args)
     arrays = map(np.asarray, args, dtypes)
     widened = [x.astype(np.float32) if x.dtype in _HALVES else x for x in arrays]
+    if name == "dot_general" and _products.get() is not None and dtypes[-1] == np.float32:
+        return [_rounded_its_own_way(eqn, *widened)]
     results = _IN_NUMPY[name](*widened, **eqn.params)
     results = results if eqn.primitive.multiple_results else [results]
     return [np.asarray(result, dtypes[-1]) for result in results]

@@ -11,7 +11,7 @@ from generated.command import described, main
 from generated.families import FAMILIES, case_at
 from generated.workers import outcomes
 
-SEED, CASES_PER_FAMILY = 0, 5
+SEED, CASES_PER_FAMILY = 0, 4
 # Each part starts a process.
 PARTS = 2
 

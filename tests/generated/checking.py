@@ -13,6 +13,7 @@ from interpreter import interpreted
 
 import jaxfuse
 from generated.operations import COLLECTIVES, CONVOLUTIONS, EFFECTS, SPECIAL
+from generated.ties import TIES
 from generated.transformations import Fuse, Scan, Shard, Vmap
 from generated.wrappers import BLOCKS, BRANCHING, GATES, LOOPS
 from jaxfuse.context import estimate_in
@@ -28,7 +29,7 @@ class Rejected(Exception):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Watched:
+class Watched:
     """Notes whether a pass changes the program, and shows it the device where `grad` hides it."""
 
     inner: jaxfuse.Pass
@@ -48,7 +49,7 @@ class _Runnable:
     """One form of a program. It is traced and compiled once, for all settings of the flags."""
 
     def __init__(self, program, wrapped, effects):
-        self.program, self.effects = program, effects
+        self.program, self.effects, self.has_donated = program, effects, False
         self.function = program.around(wrapped)
         with self._checker():
             self.traced = self.function.trace(self._arguments(program.inputs(FLAGS[0])))
@@ -57,9 +58,11 @@ class _Runnable:
         self.effects.clear()
         if self.program.compiled:
             with self._checker():
-                results = jax.device_get(self.function(self._arguments(inputs)))
+                arguments = self._arguments(inputs)
+                results = jax.device_get(self.function(arguments))
+            self.has_donated |= any(leaf.is_deleted() for leaf in arguments.params.values())
         else:
-            results = interpreted(self.traced)(inputs)
+            results = interpreted(self.traced, rounds_apart=self.program.has(TIES))(inputs)
         jax.effects_barrier()
         return results, sorted(self.effects) if self.program.mesh else list(self.effects)
 
@@ -94,7 +97,7 @@ class _Comparison:
             return _Runnable(program, jax.jit(step), self.effects)
         [fuse] = program.each(Fuse)
         devices = None if program.mesh else (jax.devices("cpu")[0],)
-        passes = [_Watched(each, self.changed, devices) for each in fuse.passes]
+        passes = [Watched(each, self.changed, devices) for each in fuse.passes]
         fused = jaxfuse.fuse(step, passes=passes, donate=fuse.donate, strict=True)
         return _Runnable(program, fused, self.effects)
 
@@ -239,8 +242,10 @@ def check(program, in_reference=lambda running: None):
             comparison.compare(subject, program.inputs(flags))
         if program.compiled and program.has(CONVOLUTIONS) and not program.mesh:
             _check_layouts(comparison, subject)
+    may_donate = any(fuse.donate for fuse in program.each(Fuse))
+    assert may_donate or not subject.has_donated, "an array was lost"
     how = ["compiled" if program.compiled else "interpreted", *["on a mesh"] * bool(program.mesh)]
-    return {"checked", *how, *tags}
+    return {"checked", *how, *tags, *["donation"] * subject.has_donated}
 
 
 def _check_layouts(comparison, subject):

@@ -1,151 +1,19 @@
 """Draws cases. Each family gives some passes, or some part of the contract, work to do."""
 
-import dataclasses
-import functools
-import random
-import re
-
-import jax
-
 import jaxfuse
-from generated import donation, updates, wrappers
 from generated import operations as ops
-from generated.forced import ShortSegments, TinyRegions
+from generated import updates
+from generated.draws import PLAIN, SKIP, Draw
+from generated.forced import TinyRegions
 from generated.limits import is_beyond_jax
 from generated.meshes import Mesh
-from generated.program import LOSSES, Program
-from generated.scope import FROM_DATA, PICKS
-from generated.transformations import Fuse, Grad, Pending, Scan, Shard, Squared, Vmap
+from generated.program import Program
+from generated.scope import FROM_DATA
+from generated.standalone import built_steps, cancelling_sums, donating, held_arrays
+from generated.ties import BARE_TIES, HARMLESS_TIES, ROOTS_OF_TIES, SHARP_TIES
+from generated.transformations import Grad, Pending, Scan, Shard, Squared, Vmap
 from generated.updates import Accumulate, Train
 from generated.wrappers import BLOCKS, BRANCHING, CALLS, GATES, KEEPING_GATES, LOOPS, Layer
-from jaxfuse.passes.recompute import MOST_EFFORT, Recompute
-
-SKIP = jaxfuse.SelectToCond("always")
-# Tables of operations. A program draws from a few, so that those meet often.
-PLAIN = ops.ROWWISE, ops.ROWWISE, ops.INDEXING, ops.MIXING, ops.MASKED
-UNUSUAL = ops.CUSTOM, ops.CUSTOM, ops.RANDOM, ops.EFFECTS, ops.GUARDED, ops.CONVOLUTIONS
-
-
-@functools.cache
-def key_implementations():
-    """JAX lists them only in this error."""
-    try:
-        jax.random.key(0, impl="")
-    except ValueError as error:
-        return sorted(re.findall(r'"(\w+)"', str(error)))
-
-
-class Draw(random.Random):
-    def chance(self, probability):
-        return self.random() < probability
-
-    def name(self, *tables):
-        return self.choice(list(self.choice(tables)))
-
-    def some(self, least, most, make):
-        return tuple(make() for _ in range(self.randint(least, most)))
-
-    def pick(self):
-        return self.randrange(PICKS if self.chance(0.6) else 2)
-
-    def layer(self, tables, around=()):
-        if around and self.chance(0.2):
-            return self.wrapped(around, (self.layer(tables),))
-        return Layer(self.name(*tables), self.pick())
-
-    def wrapped(self, around, inner):
-        return Layer(self.name(*around), self.pick(), inner)
-
-    def work(self, tables, around=()):
-        """A product with weights, and one or two other layers."""
-        product = self.choice(["dense", "dense", "bounded"])
-        layers = [Layer(product, self.randrange(2)), self.layer(tables, around)]
-        layers += [self.layer(tables)] * self.chance(0.15)
-        self.shuffle(layers)
-        return tuple(layers)
-
-    def in_context(self, core, tables, around):
-        if around and self.chance(0.15):
-            core = (self.wrapped(around, core),)
-        before, after = ((self.layer(tables),) * self.chance(0.2) for _ in range(2))
-        return (*before, *core, *after)
-
-    def gated(self, gates, tables, around):
-        gate = self.wrapped([gates], self.work(tables, around))
-        return self.in_context((gate,), tables, around)
-
-    def tables(self):
-        return self.choice(PLAIN), self.choice(UNUSUAL), self.choice(PLAIN + UNUSUAL)
-
-    def vmap(self, name=None):
-        over = self.choice([("x",), ("flags",), ("x", "flags"), ("x", "flags")])
-        over += self.choice([()] * 6 + [("key",), ("params",)])
-        return Vmap(over if "x" in over or not name else ("x", *over), name)
-
-    def train(self, least=0, without=()):
-        names = [name for name in updates.TRANSFORMS if name not in without]
-        finishes = [name for name in updates.FINISHES if name not in without]
-        transforms = self.some(least, max(least, 1), lambda: self.choice(names))
-        return Train(transforms, self.name(["plain"], finishes))
-
-    def derivative(self):
-        return self.train() if self.chance(0.2) else Grad(self.chance(0.5))
-
-    def stack(self, *required, grad=0.75, vmap=0.25, scan=0.06):
-        """The required transformations in their order, with others anywhere among them."""
-        stack = list(required)
-        odds = (grad, self.derivative), (grad / 40, Grad), (vmap, self.vmap), (vmap / 10, self.vmap)
-        for probability, make in (*odds, (scan, lambda: Scan(self.vmap().over))):
-            if self.chance(probability):
-                stack.insert(self.randint(0, len(stack)), make())
-        return tuple(stack)
-
-    def forced(self, name):
-        return {
-            "SelectToCond": lambda: SKIP,
-            "TileRows": lambda: jaxfuse.TileRows(self.randint(2, 4)),
-            "ChainUpdates": lambda: jaxfuse.ChainUpdates(self.choice(["early", "after_backward"])),
-            "ReleaseBuffers": lambda: jaxfuse.ReleaseBuffers("always"),
-            "SafeWhere": jaxfuse.SafeWhere,
-            "FoldScatters": lambda: jaxfuse.FoldScatters("always"),
-            "BatchRepeats": lambda: jaxfuse.BatchRepeats("always"),
-            "SinkIntoLoops": lambda: jaxfuse.SinkIntoLoops("always"),
-            "Recompute": lambda: Recompute(self.choice([MOST_EFFORT, 1, 2.5])),
-            "TileRegions": lambda: TinyRegions(
-                self.choice([(0,), (0,), (1,), (0, 1)]), self.choice([8, 40, 100])
-            ),
-            "SegmentLoops": lambda: ShortSegments(self.randint(1, 2)),
-        }[name]()
-
-    def fuse(self, *passes):
-        return Fuse(passes, donate=self.chance(0.5))
-
-    def program(self, layers, stack, **fields):
-        program = Program(layers, stack, self.name(["sum"], LOSSES))
-        drawn = {
-            "special": self.choice(["nan", "inf", "-inf"]),
-            "rows": self.choice([5, 5, 4, 6]),
-            "compiled": self.chance(0.005),
-        }
-        if program.has(ops.RANDOM):
-            drawn["key"] = self.name(["raw", "rbg", "unsafe_rbg"], key_implementations())
-            drawn["checks_keys"] = self.chance(0.5)
-        # Packing rounds, so it would magnify the noise of a narrow type.
-        packs = program.has([name for name in wrappers.WRAPPERS if "packed" in name])
-        if self.chance(0.05) and not packs and program.loss != "tiny":
-            drawn["dtype"] = self.choice(["bfloat16", "float16"])
-        elif self.chance(0.3):
-            drawn["weak_scalar"] = True
-        return dataclasses.replace(program, **drawn | fields)
-
-    def on_mesh(self, layers, stack, mesh):
-        fields = {"rows": 8, "dtype": "float32", "weak_scalar": False, "checks_keys": False}
-        return self.program(layers, stack, mesh=mesh, compiled=True, **fields)
-
-    def shard(self, axes=("d",), checks=0.7, **fields):
-        own = tuple(name for name in ("flags", "params") if self.chance(0.65))
-        return Shard(axes, self.chance(checks), own, **fields)
-
 
 AROUND = GATES, CALLS, CALLS, LOOPS, BRANCHING
 
@@ -218,6 +86,21 @@ def regions(draw):
     return draw.program(layers, draw.stack(draw.fuse(*passes), grad=0.9, vmap=0.1))
 
 
+def ties(draw):
+    table = draw.choice([BARE_TIES] * 3 + [SHARP_TIES] * 2 + [ROOTS_OF_TIES, HARMLESS_TIES])
+    layers = Layer("dense"), Layer(draw.name(table), draw.randrange(6))
+    if draw.chance(0.15):
+        layers = (draw.wrapped([CALLS, LOOPS], layers),)
+    regions = TinyRegions(draw.choice([(0,), (0,), (0, 1)]), draw.choice([8, 40, 100, 200]))
+    others = [draw.forced(draw.choice(["Recompute", "Recompute", "TileRows"]))]
+    passes = draw.choice([[regions]] * 4 + [others, [*others, regions], [regions, *others]])
+    stack = (
+        *[Grad(draw.chance(0.5))] * (passes != [regions] or draw.chance(0.4)),
+        draw.fuse(*passes),
+    )
+    return draw.program(layers, stack, dtype="float32", compiled=False)
+
+
 def long_loops(draw):
     tables = (*draw.tables(), ops.WIDE)
     layers = draw.work(tables, AROUND)
@@ -241,7 +124,10 @@ def _with_its_own(draw, name, table, inner):
 
 
 def scatters(draw):
-    return _with_its_own(draw, "FoldScatters", ops.LOOKUPS, [draw.train()])
+    # Any other update touches every row.
+    sparse = Train(draw.some(0, 1, lambda: draw.choice(["schedule", "clip", "gated"])))
+    update = draw.train() if draw.chance(0.3) else sparse
+    return _with_its_own(draw, "FoldScatters", ops.LOOKUPS, [update])
 
 
 def repeats(draw):
@@ -262,15 +148,42 @@ def _outside(draw):
     return draw.choice([()] * 16 + [(Grad(),), (draw.vmap(),), (draw.vmap(),), (Scan(),)])
 
 
-def memory(draw):
-    name, tables = draw.choice(["ChainUpdates", "Recompute", "ReleaseBuffers"]), draw.tables()
-    layers = draw.work(tables, AROUND)
-    if name == "ReleaseBuffers":
-        layers = Layer("outer"), draw.layer(tables), Layer("dense"), Layer("outer", 1)
-    elif name == "ChainUpdates" or draw.chance(0.3):
-        layers = (Layer("stacked", draw.pick(), (Layer("dense"), draw.layer(tables, AROUND))),)
-    inner = draw.train() if name == "ChainUpdates" else Grad()
-    return draw.program(layers, (inner, draw.fuse(draw.forced(name)), *_outside(draw)))
+def recomputation(draw):
+    tables = draw.tables()
+    layers = _stack_of_layers(draw, tables) if draw.chance(0.3) else draw.work(tables, AROUND)
+    return draw.program(layers, (Grad(), draw.fuse(draw.forced("Recompute")), *_outside(draw)))
+
+
+def _stack_of_layers(draw, tables):
+    return (Layer("stacked", draw.pick(), (Layer("dense"), draw.layer(tables, AROUND))),)
+
+
+def chained_updates(draw):
+    stack = draw.train(), draw.fuse(draw.forced("ChainUpdates")), *_outside(draw)
+    return draw.program(_stack_of_layers(draw, draw.tables()), stack)
+
+
+def buffers(draw):
+    layers = Layer("outer"), draw.layer(draw.tables()), Layer("dense"), Layer("outer", 1)
+    return draw.program(layers, (Grad(), draw.fuse(draw.forced("ReleaseBuffers")), *_outside(draw)))
+
+
+def ensembles(draw):
+    """Several passes in any order, each with work of its own."""
+    work = {
+        "FoldScatters": ops.LOOKUPS,
+        "BatchRepeats": ops.REPEATED,
+        "SinkIntoLoops": ops.STACKS,
+        "SafeWhere": ops.MASKED,
+        "ReleaseBuffers": ["outer"],
+    }
+    names = draw.sample(list(work), 3)
+    layers = tuple(Layer(draw.name(work[name])) for name in names)
+    names += ["ChainUpdates"] * draw.chance(0.6)
+    draw.shuffle(names)
+    stack = [draw.fuse(*map(draw.forced, names))]
+    stack.insert("SafeWhere" in names and draw.chance(0.7), draw.train())
+    return draw.program(layers, tuple(stack))
 
 
 def several(draw):
@@ -427,8 +340,9 @@ def reductions(draw):
         loop=draw.choice(["scan", "scan", "none", "nested", "while"]),
         reduction=draw.choice(["psum", "pmean", "implicit"]),
         terms=draw.some(0, 2, lambda: draw.name(updates.TERMS)),
-        total=draw.name(["add"], updates.TOTALS),
-        from_zero=draw.chance(0.5),
+        total=draw.name(["add", "subtract"], ["add"], updates.TOTALS),
+        from_zero=draw.chance(0.85),
+        has_penalty=draw.chance(0.25),
     )
     # Without the check `grad` inserts no reduction.
     shard = Shard(check_vma=how.reduction == "implicit" or draw.chance(0.5))
@@ -447,8 +361,9 @@ def merged_sums(draw):
         loop=draw.choice(["scan", "scan", "nested", "while"]),
         reduction="implicit",
         terms=draw.some(0, 2, lambda: draw.choice(sorted(updates.TERMS.keys() - {"scaled"}))),
-        total=draw.name(["add"], updates.TOTALS),
-        from_zero=draw.chance(0.5),
+        total=draw.name(["add", "subtract"], ["add"], updates.TOTALS),
+        from_zero=draw.chance(0.85),
+        has_penalty=draw.chance(0.25),
     )
     mesh = Mesh(draw.choice([(2,), (4,), (2, 2)]), x=("d",), ambient=draw.chance(0.5))
     if "m" in mesh.names:
@@ -457,33 +372,16 @@ def merged_sums(draw):
     return draw.on_mesh(layers, (how, draw.fuse(jaxfuse.CoalesceCollectives(1024))), mesh)
 
 
-def donating(draw):
-    mesh = Mesh((4,), w=draw.choice([(), ("d",)])) if draw.chance(0.35) else None
-    tie = draw.choice(["other", "other", "state"])
-    call = lambda: donation.Call(draw.chance(0.5), draw.choice([tie, tie, "none"]))
-    # The runtime loses an array that it refuses only now and then.
-    last = donation.Call(True, tie, times=30 if mesh else 2)
-    calls = *draw.some(1, 2, call), last, donation.Call(True)
-    leaves = draw.some(1, 3, lambda: draw.name(donation.UPDATES))
-    return donation.Donating(leaves, draw.name(donation.METRICS, ["closed_over"]), calls, mesh)
-
-
 # Each family's share of a run, against the others'.
 _SHARES = {
-    **{
-        gates: 180,
-        derivatives: 60,
-        special_values: 90,
-        keys: 70,
-        named_axes: 80,
-        blocks: 110,
-        tiles: 120,
-    },
-    **{masks: 50, memory: 60, several: 30, defaults: 10, kernels: 3, convolutions: 7},
-    **{manual: 30, partly_manual: 20, nested_manual: 25, rows_on_devices: 55},
-    **{regions: 100, long_loops: 40, sharded_regions: 20, across_shard_maps: 20},
-    **{scatters: 50, repeats: 50, stacks: 40, merged_sums: 20},
-    **{sharded: 20, reductions: 10, donating: 15},
+    **{gates: 50, derivatives: 18, special_values: 25, keys: 20, named_axes: 22, blocks: 32},
+    **{tiles: 35, regions: 28, ties: 50, long_loops: 12, recomputation: 8, several: 10},
+    **{masks: 45, scatters: 70, repeats: 35, stacks: 42, chained_updates: 50, buffers: 70},
+    **{ensembles: 60, defaults: 4, kernels: 70, convolutions: 3},
+    **{manual: 10, partly_manual: 7, nested_manual: 8, rows_on_devices: 16},
+    **{sharded: 7, sharded_regions: 7, across_shard_maps: 7},
+    **{reductions: 25, merged_sums: 20, cancelling_sums: 60},
+    **{donating: 60, built_steps: 20, held_arrays: 12},
 }
 FAMILIES = {family.__name__: family for family in _SHARES}
 

@@ -12,6 +12,7 @@ from jax import lax
 
 from generated import rules
 from generated.scope import varying_like
+from generated.ties import TIES
 
 
 def _on_columns(h, s):
@@ -256,4 +257,4 @@ SPECIAL = {
 }
 OPERATIONS = (
     ROWWISE | INDEXING | MIXING | CONVOLUTIONS | MASKED | CUSTOM | RANDOM | EFFECTS | COLLECTIVES
-) | (PER_DEVICE | GUARDED | SPECIAL | WIDE | REPEATED | LOOKUPS | STACKS)
+) | (PER_DEVICE | GUARDED | SPECIAL | WIDE | REPEATED | LOOKUPS | STACKS | TIES)

@@ -90,6 +90,13 @@ class Train(NamedTuple):
         return {"logged": logged.get(self.finish), "loss": loss, "state": new}
 
 
+def _with_penalty(f, inputs):
+    """Its gradient is the same on all devices."""
+    loss = total(f(inputs))
+    loss = lax.pmean(loss, "d") if jax.typeof(loss).mat.varying else loss
+    return loss + 0.1 * (inputs.params["w"] ** 2).sum()
+
+
 class Accumulate(NamedTuple):
     """Sums the gradients of microbatches over the devices along "d". It goes inside a `Shard`."""
 
@@ -98,9 +105,12 @@ class Accumulate(NamedTuple):
     terms: tuple[str, ...] = ()
     total: str = "add"
     from_zero: bool = True
+    has_penalty: bool = False
 
     def __call__(self, f, inputs):
         params, x = inputs.params, inputs.x
+        if self.has_penalty:
+            f = functools.partial(_with_penalty, f)
         varying = functools.partial(jax.tree.map, lambda leaf: varying_like(leaf, x))
 
         def add(trip, totals):

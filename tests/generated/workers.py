@@ -11,10 +11,13 @@ from typing import NamedTuple
 
 import jax
 
+from generated.built_steps import Building, check_built_step
 from generated.checking import Rejected, check
 from generated.donation import Donating, check_donation
 from generated.families import case_at
+from generated.held_arrays import Holding, check_held_arrays
 from generated.meshes import DEVICES
+from generated.sums import Summing, check_sum
 
 TIME_LIMIT_SECONDS = 90
 # JAX's caches grow with each program.
@@ -40,6 +43,13 @@ def check_case(case, in_reference=lambda running: None):
     if isinstance(case, Donating):
         check_donation(case)
         return {"checked", "compiled", "donation", *["on a mesh"] * bool(case.mesh)}
+    if isinstance(case, Summing):
+        acted, where = check_sum(case), ["on a mesh"] * (case.split != "tiles")
+        return {"checked", "compiled", *acted, *where} if acted else {"unchanged"}
+    if isinstance(case, Building):
+        return {"checked", "compiled", "make_train_step"} if check_built_step(case) else {"refused"}
+    if isinstance(case, Holding):
+        return {"checked", "compiled", "held arrays"} if check_held_arrays(case) else {"skipped"}
     return check(case, in_reference)
 
 
