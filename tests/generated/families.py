@@ -159,7 +159,9 @@ def _stack_of_layers(draw, tables):
 
 
 def chained_updates(draw):
-    stack = draw.train(), draw.fuse(draw.forced("ChainUpdates")), *_outside(draw)
+    # A global norm makes every update wait for all gradients.
+    update = draw.train(without=("clipped", "skipped") if draw.chance(0.7) else ())
+    stack = update, draw.fuse(draw.forced("ChainUpdates")), *_outside(draw)
     return draw.program(_stack_of_layers(draw, draw.tables()), stack)
 
 
@@ -202,8 +204,11 @@ def defaults(draw):
 
 
 def kernels(draw):
-    fuse = draw.fuse(jaxfuse.FuseElementwise("always", interpret=True, min_ops=4))
-    return draw.program((Layer("dense"),), (draw.train(2), fuse), compiled=True)
+    backend, min_ops = draw.choice(["auto", "mosaic"]), draw.choice([2, 3, 4, 4])
+    fuse = draw.fuse(jaxfuse.FuseElementwise("always", backend, interpret=True, min_ops=min_ops))
+    layers = Layer("dense"), *[draw.layer(draw.tables())] * draw.chance(0.25)
+    stack = draw.train(draw.randint(1, 2)), fuse, *_outside(draw)
+    return draw.program(layers, stack, compiled=True, width=draw.choice([4, 4, 12]))
 
 
 def convolutions(draw):
@@ -339,7 +344,7 @@ def reductions(draw):
     how = Accumulate(
         loop=draw.choice(["scan", "scan", "none", "nested", "while"]),
         reduction=draw.choice(["psum", "pmean", "implicit"]),
-        terms=draw.some(0, 2, lambda: draw.name(updates.TERMS)),
+        terms=draw.some(0, 2, lambda: draw.name(updates.LINEAR_TERMS, updates.TERMS)),
         total=draw.name(["add", "subtract"], ["add"], updates.TOTALS),
         from_zero=draw.chance(0.85),
         has_penalty=draw.chance(0.25),
@@ -357,10 +362,13 @@ def reductions(draw):
 
 def merged_sums(draw):
     """Accumulation without `shard_map`."""
+    any_term = sorted(updates.TERMS.keys() - {"scaled"})
     how = Accumulate(
         loop=draw.choice(["scan", "scan", "nested", "while"]),
         reduction="implicit",
-        terms=draw.some(0, 2, lambda: draw.choice(sorted(updates.TERMS.keys() - {"scaled"}))),
+        terms=draw.some(
+            0, 2, lambda: draw.name(updates.LINEAR_TERMS, updates.LINEAR_TERMS, any_term)
+        ),
         total=draw.name(["add", "subtract"], ["add"], updates.TOTALS),
         from_zero=draw.chance(0.85),
         has_penalty=draw.chance(0.25),
@@ -376,12 +384,12 @@ def merged_sums(draw):
 _SHARES = {
     **{gates: 50, derivatives: 18, special_values: 25, keys: 20, named_axes: 22, blocks: 32},
     **{tiles: 35, regions: 28, ties: 50, long_loops: 12, recomputation: 8, several: 10},
-    **{masks: 45, scatters: 70, repeats: 35, stacks: 42, chained_updates: 50, buffers: 70},
-    **{ensembles: 60, defaults: 4, kernels: 70, convolutions: 3},
+    **{masks: 45, scatters: 95, repeats: 45, stacks: 50, chained_updates: 110, buffers: 95},
+    **{ensembles: 60, defaults: 4, kernels: 78, convolutions: 3},
     **{manual: 10, partly_manual: 7, nested_manual: 8, rows_on_devices: 16},
     **{sharded: 7, sharded_regions: 7, across_shard_maps: 7},
-    **{reductions: 25, merged_sums: 20, cancelling_sums: 60},
-    **{donating: 60, built_steps: 20, held_arrays: 12},
+    **{reductions: 36, merged_sums: 26, cancelling_sums: 85},
+    **{donating: 40, built_steps: 20, held_arrays: 12},
 }
 FAMILIES = {family.__name__: family for family in _SHARES}
 

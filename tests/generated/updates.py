@@ -44,6 +44,7 @@ TERMS = {
     "squashed": lambda term, trip, x: jnp.tanh(term),
     "summed": lambda term, trip, x: term.sum() / term.size,
 }
+LINEAR_TERMS = "negated", "mean", "transposed", "summed"
 TOTALS = {
     "add": lambda total, term: total + term,
     "subtract": lambda total, term: total - term,
