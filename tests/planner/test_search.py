@@ -155,7 +155,7 @@ def test_many_small_reductions_leave_their_loop_on_any_target(mesh, platform):
             [total + lax.pmean(x * n, "d") for n, total in enumerate(totals)],
             None,
         )
-        return lax.scan(add, totals, xs)[0]
+        return lax.scan(add, [jnp.zeros_like(total) for total in totals], xs)[0]
 
     mapped = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(None, "d")), out_specs=P())
     jaxpr = jax.make_jaxpr(mapped)([shaped(8)] * 50, shaped(4, 32))
