@@ -21,13 +21,14 @@ def cancelling_sums(draw):
     split = draw.choice(["shard_map", "shard_map", "automatic", "automatic", "tiles"])
     is_narrow = draw.chance(0.15)
     loop = draw.choice(["scan", "nested"]) if split == "tiles" else draw.name(["scan"], sums.LOOPS)
+    term = draw.name(sums.CENTRED, sums.CENTRED, sums.CANCELLING)
     return sums.Summing(
         split,
-        term=draw.name(sums.CENTRED, sums.CENTRED, sums.CANCELLING),
+        term,
         scales=draw.some(0, 2, lambda: draw.name(sums.SCALES)),
         loop=loop,
         start="large" if not is_narrow and loop != "reversed" and draw.chance(0.15) else "zero",
-        is_sorted=draw.chance(0.8 if is_narrow else 0.2),
+        is_sorted=draw.chance(0.8 if is_narrow or term == "rounded" else 0.2),
         is_narrow=is_narrow,
         devices=draw.choice([2, 2, 4]),
         bucket_bytes=draw.choice([None, 1024]),

@@ -80,10 +80,11 @@ def _inputs(case):
     level = np.full(WIDTH, 0 if case.is_narrow else 8192, np.float32)
     xs = level + np.round(16 * rng.normal(size=(TRIPS, ROWS, WIDTH))) / 16
     if case.is_sorted:
-        xs += np.repeat([8, -8], ROWS // 2)[:, None] * np.arange(WIDTH)
+        apart = 8 if case.is_narrow or case.split == "tiles" else 1024
+        xs += np.repeat([apart, -apart], ROWS // 2)[:, None] * np.arange(WIDTH)
     start = np.zeros(WIDTH)
     if case.start == "large":
-        xs[0] += 2.0**18 * np.arange(WIDTH)
+        xs[0] = level + 2.0**18 * np.arange(WIDTH)
         start = -_exact_term(case, xs[0], level)
     return np.float32(start), level, np.float32(xs)
 
@@ -97,11 +98,13 @@ def _step(case, start, level, xs):
         return lax.pmean(x.mean(0), "d") if case.split == "shard_map" else x.mean(0)
 
     def add(total, x):
+        if case.split == "tiles":
+            x = x[:, ::-1, ::-1].mean(2)
         trip = Trip(mean, x, level, lambda x: x.astype(jnp.bfloat16).astype(x.dtype))
         return total + _term(case, trip).astype(total.dtype), None
 
     if case.split == "tiles":  # Only the rows can be cut, and a tile runs the whole loop.
-        xs = jnp.abs(xs) * jnp.sign(xs)
+        xs = xs[:, :, ::-1, None] * jnp.ones(4)
     start = jnp.zeros(WIDTH) if case.start == "zero" else start
     start = start.astype(jnp.bfloat16 if case.is_narrow else jnp.float32)
     if case.loop == "while":

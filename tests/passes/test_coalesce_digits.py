@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import findings, matches_jit, messages, normal
+from helpers import assert_same, findings, matches_jit, messages, normal
 from jax import P, lax
 
 import jaxfuse
@@ -134,6 +134,47 @@ def sorted_by_label(dtype):
     """The devices' terms cancel."""
     labels = jnp.repeat(jnp.array([1.0, -1.0]), 2)[:, None]
     return (labels + jnp.round(8 * normal(TRIPS, 4, 64)) / 64).astype(dtype)
+
+
+@either_path
+@either_setting
+@pytest.mark.parametrize("special", [0, np.inf, np.nan])
+def test_devices_whose_terms_cancel_keep_their_digits(mesh, special, passes, manual):
+    labels = 16 * LARGE * jnp.array([3.0, -1.0, -4.0, 2.0])[:, None]
+    xs = (labels + jnp.round(16 * normal(TRIPS, 4, 64)) / 16).at[7, 1, 0].add(special)
+    args, add = placed(mesh, jnp.zeros(64), xs), lambda c, mean, x, w: c + mean(x)
+    assert has_left(matches_jit(accumulating(mesh, manual, add), *args, passes=passes), *args)
+
+
+@either_path
+@pytest.mark.parametrize("outer", [2, 16])
+def test_devices_whose_terms_cancel_in_nested_loops(mesh, outer, manual):
+    def step(w, xs):
+        add = lambda total, x: (total + mean_of(manual)(x), None)
+        return lax.scan(lambda total, some: lax.scan(add, total, some), 0 * w, xs)[0]
+
+    specs = P(), P(None, None, "d")
+    step = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=P()) if manual else step
+    xs = 2048 * jnp.array([3.0, -1.0, -4.0, 2.0])[:, None] + jnp.round(16 * normal(256, 4, 64)) / 64
+    args = jnp.zeros(64), xs.reshape(outer, -1, 4, 64)
+    args = jax.device_put(args, tuple(jax.NamedSharding(mesh, spec) for spec in specs))
+    assert has_left(matches_jit(step, *args, passes=FORCED), *args)
+
+
+@either_path
+def test_a_long_sum_under_a_gradient(mesh, manual):
+    step, args = (
+        accumulating(mesh, manual, MOVES["shift"]),
+        placed(mesh, normal(64), normal(32, 8, 64)),
+    )
+    gradient = lambda f: jax.jit(jax.grad(lambda *a: jnp.sin(f(*a) / 9).sum(), (0, 1)))(*args)
+    assert_same(gradient(jaxfuse.fuse(step, passes=FORCED, strict=True)), gradient(step))
+
+
+def test_a_long_sum_on_explicit_axes():
+    with jax.set_mesh(mesh := jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,))):
+        args, step = near_large(mesh), accumulating(mesh, False, MOVES["shift"])
+        assert has_left(matches_jit(step, *args, passes=FORCED), *args)
 
 
 @either_path

@@ -20,6 +20,11 @@ from jaxfuse.ir import (
     variables,
 )
 from jaxfuse.ir.loops import Loop
+from jaxfuse.passes.coalesce_collectives.compensation import (
+    coarse_and_fine,
+    compensated_add,
+    joined,
+)
 from jaxfuse.passes.coalesce_collectives.routes import ADDITIONS, Step, scale_of
 from jaxfuse.passes.coalesce_collectives.sums import Sum
 from jaxfuse.transforms.splicing import Edit, as_function
@@ -48,7 +53,9 @@ def hoist(edit: Edit, index: int, loop: Loop, sums: Sequence[Sum]) -> None:
         def step(state: tuple[list[Any], list[Any], Any], rows: list[Any]) -> tuple[Any, list[Any]]:
             results = jaxpr_as_fun(body)(*consts, *whole(state[0]), *rows)
             terms = iter(results[len(loop.body.outvars) :])
-            totals = [_add(total, _own(loop, each, terms)) for total, each in zip(state[1], sums)]
+            totals = [
+                _grown(each, total, _own(loop, each, terms)) for total, each in zip(state[1], sums)
+            ]
             ys = results[loop.view.carried : len(loop.body.outvars)]
             return (
                 kept(results[: loop.view.carried]),
@@ -108,7 +115,14 @@ def _without_reductions(loop: Loop, sums: Sequence[Sum]) -> ClosedJaxpr:
 def _zeros(loop: Loop, each: Sum) -> Any:
     aval, operand = each.terms[0].aval(loop), each.terms[0].atom(loop).aval
     zeros = cast_like(jnp.zeros(aval.shape, each.dtype), aval.update(weak_type=False))
-    return vary(zeros, _jax.varying_axes(operand))
+    zeros = vary(zeros, _jax.varying_axes(operand))
+    return (zeros, zeros) if each.is_compensated else zeros
+
+
+def _grown(each: Sum, total: Any, term: Any) -> Any:
+    if not each.is_compensated:
+        return _add(total, term)
+    return compensated_add(total, vary(term, _jax.varying_axes(jax.typeof(total[0]))))
 
 
 def _own(loop: Loop, each: Sum, values: Iterator[Any]) -> Any:
@@ -147,7 +161,8 @@ def _reduced(loop: Loop, each: Sum, total: Any, read_scale: Callable[[Atom], Any
     """Scales follow the reduction, as they did in the loop: each device may have its own."""
     reduction = loop.body.eqns[each.members[0]]
     with _jax.context_of(reduction):
-        [value] = _jax.bind(reduction, [total])
+        [value] = _jax.bind(reduction, [coarse_and_fine(total) if each.is_compensated else total])
+        value = joined(value) if each.is_compensated else value
     return _along(loop, each.route.steps, value, read_scale)
 
 

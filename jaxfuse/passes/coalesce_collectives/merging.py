@@ -27,7 +27,15 @@ from jaxfuse.context import Context, target_of
 from jaxfuse.ir import LOOPS, Form, Graph, Scope, control, form_of, variables
 from jaxfuse.ir.flows import Flow
 from jaxfuse.ir.loops import Loop
+from jaxfuse.passes.coalesce_collectives.compensation import (
+    coarse_and_fine,
+    compensated_add,
+    is_short,
+    joined,
+    needs_compensation,
+)
 from jaxfuse.passes.coalesce_collectives.digits import HINTS, LARGE_START, Starts
+from jaxfuse.passes.coalesce_collectives.routes import Route, find_routes
 from jaxfuse.passes.coalesce_collectives.shares import Shares, Step
 from jaxfuse.transforms.shards import Split, shard_by_shard
 from jaxfuse.transforms.splicing import Edit
@@ -38,9 +46,6 @@ from jaxfuse.transforms.tiles import inputs_of, restated
 _BATCHED = frozenset({"dot_general", "reduce_sum"})
 _STAYS = "a sum over devices stays in its loop"
 _NO_PLAIN_SUM = "it is not only added into the carry, or is scaled by what may be infinite"
-# Rounding a total errs no more than rounding each term can, but up to sqrt(trips) times more than
-# that usually does. And after so many trips, the width of one reduction hardly matters.
-_MOST_TRIPS_TO_ROUND = 16
 
 
 def merge_sums(
@@ -139,12 +144,19 @@ def _rewrite(
     runner, positions = _Runner(split), set(plan.positions)
     given = {loop.carry[at] for at in positions}
     from_zero = {at for at in positions if is_zero(edit.graph, loop.init[at])}
+    routes = find_routes(loop)
+    growing = (at for at in positions if routes.get(loop.carry[at]) == Route(at))
+    compensated = {at for at in growing if needs_compensation(loop, at)}
 
     def total(at: int, shares: Any) -> Any:
-        """Terms that were all rounded to travel in a narrow type travel in it still."""
+        """Terms that were all rounded to travel in a narrow type travel in it still, if they are few."""
+        if at in compensated:
+            whole = joined(_total(coarse_and_fine(shares))).astype(loop.carry[at].aval.dtype)
+            return restated(loop.body, loop.body.outvars[at], whole)
         types = set(plan.shares.term_types(plan.shares.behind([loop.body.outvars[at]])))
-        is_short = loop.view.trips is not None and loop.view.trips <= _MOST_TRIPS_TO_ROUND
-        wire = types.pop() if len(types) == 1 and at in from_zero and is_short else shares.dtype
+        wire = (
+            types.pop() if len(types) == 1 and at in from_zero and is_short(loop) else shares.dtype
+        )
         is_real = all(jnp.issubdtype(each, jnp.floating) for each in (wire, shares.dtype))
         if not is_real or not least_bytes <= wire.itemsize < shares.dtype.itemsize:
             wire = shares.dtype
@@ -157,17 +169,24 @@ def _rewrite(
             runner.spread(x, at in from_zero) if at in positions else x for at, x in enumerate(init)
         ]
 
+        nothing = {at: jnp.zeros_like(start[at]) for at in sorted(compensated)}
+
         def step(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = runner.run(plan.shares, [*consts, *carry, *row], given, positions)
+            # From nothing, the body gives this trip's term alone.
+            so_far = [nothing.get(at, x) for at, x in enumerate(carry)]
+            results = runner.run(plan.shares, [*consts, *so_far, *row], given, positions)
             for at in positions:
                 results[at] = cast_like(results[at].astype(start[at].dtype), jax.typeof(start[at]))
+            for at in sorted(compensated):
+                results[at] = compensated_add(carry[at], results[at])
             return loop.split_results(results)
 
         def goes_on(carry: list[Any]) -> Any:
             whole = [init[at] if at in positions else x for at, x in enumerate(carry)]
             return loop.view.goes_on(operands[: loop.view.steering], whole)
 
-        final, ys = loop.run(step, start, xs, goes_on)
+        first = [(x, nothing[at]) if at in compensated else x for at, x in enumerate(start)]
+        final, ys = loop.run(step, first, xs, goes_on)
         with _jax.context_of(loop.eqn):
             return [*(total(at, x) if at in positions else x for at, x in enumerate(final)), *ys]
 

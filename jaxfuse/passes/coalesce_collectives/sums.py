@@ -14,6 +14,7 @@ from jaxfuse.analysis.uniformity import Uniformity
 from jaxfuse.ir import is_inexact, nbytes
 from jaxfuse.ir.loops import Loop
 from jaxfuse.passes.coalesce_collectives import digits, reductions
+from jaxfuse.passes.coalesce_collectives.compensation import needs_compensation
 from jaxfuse.passes.coalesce_collectives.routes import (
     TOTAL_IS_READ,
     USED_OTHERWISE,
@@ -32,6 +33,7 @@ class Sum:
     terms: Sequence[Term]
     route: Route
     dtype: Any
+    is_compensated: bool
     # How much larger a device's own total is than the carry that it stands for.
     extra_bytes: int
 
@@ -112,8 +114,9 @@ def _sum(loop: Loop, terms: Sequence[Term], route: Route) -> Sum:
         dtype = wider(dtype, term.atom(loop).aval.dtype)
     # A device's own total may be far larger than the sum, so it needs more digits and more range.
     dtype = at_least_float32(dtype)
-    own_bytes = terms[0].aval(loop).size * dtype.itemsize
-    return Sum(terms, route, dtype, max(own_bytes - nbytes(carry), 0))
+    is_compensated = needs_compensation(loop, route.carry)
+    own_bytes = terms[0].aval(loop).size * dtype.itemsize * (1 + is_compensated)
+    return Sum(terms, route, dtype, is_compensated, max(own_bytes - nbytes(carry), 0))
 
 
 def _only_grows(loop: Loop, position: int, routes: dict[Var, Route | str]) -> bool:
