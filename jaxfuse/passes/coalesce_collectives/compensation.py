@@ -18,15 +18,18 @@ def is_short(loop: Loop) -> bool:
     return loop.view.trips is not None and loop.view.trips <= _FEW_TRIPS
 
 
-def needs_compensation(loop: Loop, position: int) -> bool:
-    """A gradient gets none: it is as large as the model, and a second copy would seldom fit."""
+def needs_compensation(loop: Loop, position: int, is_continued: bool = False) -> bool:
+    """A gradient gets none: it is as large as the model, and a second copy would seldom fit.
+
+    A total `is_continued` if an outer loop hands it on, so that it has more terms than trips.
+    """
     body, total = loop.body, loop.body.outvars[position]
     sources = [loop.eqn, *(body.eqns[index] for index in body.ancestors(body.producers([total])))]
     if not jnp.issubdtype(total.aval.dtype, jnp.floating) or any(map(_jax.is_backward, sources)):
         return False
     # A term may itself be an inner loop's total.
     trips = [control(eqn).trips for eqn in sources if form_of(eqn) in LOOPS]
-    return math.prod(math.inf if each is None else each for each in trips) > _FEW_TRIPS
+    return is_continued or math.prod(math.inf if n is None else n for n in trips) > _FEW_TRIPS
 
 
 def compensated_add(total: tuple[Any, Any], term: Any) -> tuple[Any, Any]:

@@ -81,6 +81,7 @@ def merge_sums(
                 best,
                 Split.beside_others(shardings.mesh, best.shares.axes),
                 least_bytes,
+                scope,
             )
             sent = format_bytes(best.unsent_bytes)
             context.applied(
@@ -139,14 +140,15 @@ def _plan(
 
 
 def _rewrite(
-    edit: Edit, index: int, loop: Loop, plan: _Plan, split: Split, least_bytes: int
+    edit: Edit, index: int, loop: Loop, plan: _Plan, split: Split, least_bytes: int, scope: Scope
 ) -> None:
     runner, positions = _Runner(split), set(plan.positions)
     given = {loop.carry[at] for at in positions}
     from_zero = {at for at in positions if is_zero(edit.graph, loop.init[at])}
     routes = find_routes(loop)
     growing = (at for at in positions if routes.get(loop.carry[at]) == Route(at))
-    compensated = {at for at in growing if needs_compensation(loop, at)}
+    continued = positions - from_zero if scope.within(*LOOPS) else set()
+    compensated = {at for at in growing if needs_compensation(loop, at, at in continued)}
 
     def total(at: int, shares: Any) -> Any:
         """Terms that were all rounded to travel in a narrow type travel in it still, if they are few."""
