@@ -11,7 +11,17 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
-from jaxfuse.ir import Family, Form, Slope, control, is_inexact, primitives, rule_for, variables
+from jaxfuse.ir import (
+    Family,
+    Form,
+    Slope,
+    control,
+    is_array,
+    is_inexact,
+    primitives,
+    rule_for,
+    variables,
+)
 
 COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
 
@@ -32,15 +42,17 @@ class Surroundings:
 
 
 def sensitive_operands(eqn: JaxprEqn, nested: bool) -> list[int]:
-    """The positions of the floats on whose last bits the equation may turn. Bodies don't count."""
+    """The positions of the numbers on whose last bits the equation may turn. Bodies don't count."""
     rule, name = rule_for(eqn), eqn.primitive.name
-    floats = [at for at, x in enumerate(eqn.invars) if isinstance(x, Var) and is_inexact(x)]
+    numbers = [at for at, x in enumerate(eqn.invars) if isinstance(x, Var) and is_inexact(x)]
+    if name in primitives.ELEMENTWISE and not rule.linear:  # An integer may hold a float's bits.
+        numbers = [at for at, x in enumerate(eqn.invars) if isinstance(x, Var) and _is_number(x)]
     if rule.form:
-        return floats if nested and rule.form is Form.CUSTOM_DERIVATIVE else []
+        return numbers if nested and rule.form is Form.CUSTOM_DERIVATIVE else []
     if name == "convert_element_type":
-        return [] if is_inexact(eqn.outvars[0]) else floats
+        return [] if is_inexact(eqn.outvars[0]) else numbers
     if name == "div":
-        return [at for at in floats if at == 1]
+        return [at for at in numbers if at == 1]
     if rule.bilinear or rule.slope >= (Slope.SMOOTH if nested else Slope.KINKED):
         return []
     if name == "integer_pow" and eqn.params["y"] >= 0:
@@ -48,7 +60,11 @@ def sensitive_operands(eqn: JaxprEqn, nested: bool) -> list[int]:
     if name in COMPARISONS and _tests_for_special_values(*eqn.invars):
         return []
     linear = range(len(eqn.invars))[rule.linear] if rule.linear else ()
-    return [at for at in floats if at not in linear]
+    return [at for at in numbers if at not in linear]
+
+
+def _is_number(var: Var) -> bool:
+    return is_array(var) and var.aval.dtype != np.bool_
 
 
 def _tests_for_special_values(left: Atom, right: Atom) -> bool:
