@@ -90,15 +90,15 @@ class Exposure:
     """The values of a jaxpr, at any depth, whose last bits may reach a sensitive use.
 
     Attributes:
-        guarded: For each select that may hide a NaN, as `where(x > 0, sqrt(x), 0)` does, the
-            positions of the cases that may hold one.
+        paired: For some equations, the positions of an operand and of a steep one that it keeps in
+            check: the predicate of `where(x > 0, sqrt(x), 0)`, or the numerator of `x / abs(x)`.
     """
 
     def __init__(
         self, jaxpr: ClosedJaxpr, around: Surroundings, backward_from: float = np.inf
     ) -> None:
         self._around, self._exposed = around, set[Var]()
-        self.guarded: dict[JaxprEqn, list[int]] = {}
+        self.paired: dict[JaxprEqn, list[tuple[int, int]]] = {}
         self._visit(jaxpr, around.exposed, 0 if around.backward else backward_from)
 
     def __contains__(self, atom: Atom) -> bool:
@@ -106,7 +106,7 @@ class Exposure:
 
     def _visit(self, jaxpr: ClosedJaxpr, results: Iterable[bool], backward_from: float) -> None:
         self._expose(jaxpr.jaxpr.outvars, results)
-        self._find_guards(jaxpr)
+        self._find_pairs(jaxpr)
         for index, eqn in reversed(list(enumerate(jaxpr.eqns))):
             backward = index >= backward_from
             sensitive = sensitive_operands(eqn, self._around.nested)
@@ -116,20 +116,32 @@ class Exposure:
             elif any(var in self for var in eqn.outvars) and not sums_cotangents(eqn, backward):
                 self._exposed.update(variables(eqn.invars))
 
-    def _find_guards(self, jaxpr: ClosedJaxpr) -> None:
-        doubtful: set[Var] = set()
+    def _find_pairs(self, jaxpr: ClosedJaxpr) -> None:
+        # What may be NaN. And what is steep in each entry, not only in a statistic of many.
+        doubtful, steep = set[Var](), set[Var]()
         for eqn in (each for each in jaxpr.eqns if each.primitive.name in primitives.ELEMENTWISE):
-            shape = getattr(eqn.outvars[0].aval, "shape", None)
-            read = [
-                at
+            name, [result] = eqn.primitive.name, eqn.outvars
+            if not is_inexact(result):
+                continue
+            alike = [
+                (at, x)
                 for at, x in enumerate(eqn.invars)
-                if isinstance(x, Var) and x in doubtful and x.aval.shape == shape
+                if isinstance(x, Var) and x.aval.shape == result.aval.shape
             ]
-            if read and eqn.primitive.name == "select_n":
-                self.guarded[eqn] = read
-                self._exposed.update(variables(eqn.invars[at] for at in (0, *read)))
-            elif is_inexact(eqn.outvars[0]) and (read or sensitive_operands(eqn, False)):
-                doubtful.update(eqn.outvars)
+            sensitive = sensitive_operands(eqn, False)
+            in_doubt = [at for at, x in alike if x in doubtful]
+            large = [at for at, x in alike if x in steep or at in sensitive]
+            if name == "select_n":
+                self._pair(eqn, [(0, at) for at in in_doubt])
+                continue
+            if name in ("div", "mul"):
+                self._pair(eqn, [(1 - at, at) for at in large])
+            doubtful.update([result] if in_doubt or sensitive else ())
+            steep.update([result] if large else ())
+
+    def _pair(self, eqn: JaxprEqn, pairs: list[tuple[int, int]]) -> None:
+        self.paired[eqn] = pairs
+        self._exposed.update(variables(eqn.invars[at] for pair in pairs for at in pair))
 
     def _enter(self, eqn: JaxprEqn, backward_from: float) -> None:
         view, results, known = control(eqn), [var in self for var in eqn.outvars], None

@@ -278,8 +278,8 @@ class _Follower:
         together = functools.reduce(_Origin.join, (operands[at] for at in sensitive), _POSITIVE)
         is_safe = together.positive and _is_safe_if_positive(eqn)
         met = 0 if is_safe else self._met(together, together)
-        for at in self._exposure.guarded.get(eqn, ()):
-            met |= self._met(operands[0], operands[at])
+        for check, steep in self._exposure.paired.get(eqn, ()):
+            met |= 0 if operands[steep].positive else self._met(operands[check], operands[steep])
         if met:
             self._found.append((eqn, self._at, met))
 

@@ -40,6 +40,8 @@ TIES = {
     "a difference": lambda s: jnp.where(s - s.max(0) >= 0, 9.0, s),
     "a cast": lambda s: 9.0 * (1 + (s - s.max(0))).astype(int),
     "a sign": lambda s: jnp.sign(2 * s - 2 * s.max(0)),
+    "over itself": lambda s: (s - s.max(0)) / (jnp.abs(s - s.max(0)) + 1e-12),
+    "times its inverse": lambda s: (s - s.max(0)) * lax.rsqrt((s - s.max(0)) ** 2 + 1e-24),
     "as integers": lambda s: 1.0 * (s.view("int32") == s.max(0).view("int32")),
     "in a checkpoint": lambda s: jax.checkpoint(equal)(s, s.max(0)),
     "in a cond": lambda s: lax.cond(jnp.ones(()) < 9, equal, jnp.subtract, s, s.max(0)),
