@@ -10,7 +10,7 @@ from benchmarks import workloads
 from benchmarks.against_experts import chosen_peak, teraflops
 from benchmarks.measure import MIB, Result, compared, entrant, figures, fuse, h100s, jit, timed
 from benchmarks.published.models import MODELS
-from benchmarks.targets import AS_FAST, AS_SMALL, BENCHMARKS, memory, shapes_of
+from benchmarks.targets import AS_FAST, AS_SMALL, BENCHMARKS, benchmark, memory, shapes_of
 from jaxfuse.cost.compiled import read_figures
 from jaxfuse.tolerance import first_difference, jitter
 
@@ -19,8 +19,8 @@ OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
 LARGER = 16
 
 
-def training(name):
-    loss, params, statistics, batch = MODELS[name]()
+def training(name, **options):
+    loss, params, statistics, batch = MODELS[name](**options)
 
     def step(state, batch):
         trained, statistics, key = state
@@ -71,6 +71,18 @@ def on_a_cpu(name):
     yield from memory(before := read_figures(plain), read_figures(ours), peak=peak)
     limited = yield from under_limits(step, (state, batch), before)
     yield from checked("limit", limited.lower(state, batch).compile(), ">= 0x")  # No target.
+
+
+@benchmark
+def published_at_real_widths():
+    for name in ("gpt2", "llama", "bert"):
+        step, *args = training(name, wide=True)
+        ours = fuse(step)
+        programs = [each.lower(*args).compile() for each in (jit(step), ours)]
+        yield from (each.of(name) for each in memory(*map(read_figures, programs), peak=AS_SMALL))
+        if ours._prepared_for(tuple(args)).rewritten.passes_that("applied") != ["donate"]:
+            entrants = (entrant(each, *args) for each in programs)
+            yield timed(*entrants, AS_FAST, rounds=2, calls=1).of(name)
 
 
 def for_an_h100(name):

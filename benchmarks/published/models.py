@@ -1,7 +1,8 @@
 """Models from published packages, unchanged, with random weights. They need the extra `published`.
 
 Each builder returns `(loss, params, statistics, batch)`, with
-`loss(params, statistics, batch, key) -> (value, statistics)`.
+`loss(params, statistics, batch, key) -> (value, statistics)`. With `wide`, a language model has
+its real width and vocabulary, and two layers.
 """
 
 import os
@@ -32,11 +33,12 @@ def _next_token(model, params, tokens):
     return loss, params, (), tokens
 
 
-def gpt2():
+def gpt2(wide=False):
     """A decoder, with dropout and a tied head."""
     size = {"n_embd": 128, "n_layer": 4, "n_head": 4, "n_positions": 256, "vocab_size": 16384}
+    size, shape = ({"n_layer": 2}, (2, 1024)) if wide else (size, (8, 256))
     model = _from_transformers("FlaxGPT2LMHeadModel", "GPT2Config", **size)
-    return _next_token(*model, integers(0, 16384, 8, 256))
+    return _next_token(*model, integers(0, 16384, *shape))
 
 
 _LAYERS = {
@@ -45,18 +47,21 @@ _LAYERS = {
     "num_attention_heads": 4,
     "intermediate_size": 512,
 }
+# Two layers of a Llama that is 2,048 wide, as TinyLlama is.
+_TINY_LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 2}
 
 
-def llama():
+def llama(wide=False):
     """A decoder, on a single sequence."""
     size = _LAYERS | {"max_position_embeddings": 1024, "vocab_size": 16384}
+    size, length = (_TINY_LLAMA, 2048) if wide else (size, 1024)
     model = _from_transformers("FlaxLlamaForCausalLM", "LlamaConfig", **size)
-    return _next_token(*model, integers(0, 16384, 1, 1024))
+    return _next_token(*model, integers(0, 16384, 1, length))
 
 
-def bert():
+def bert(wide=False):
     """An encoder, with dropout and padding."""
-    size = _LAYERS | {"vocab_size": 16384}
+    size = {"num_hidden_layers": 2} if wide else _LAYERS | {"vocab_size": 16384}
     model, params = _from_transformers("FlaxBertForMaskedLM", "BertConfig", **size)
 
     def loss(params, statistics, batch, key):
