@@ -92,6 +92,13 @@ def is_exact_cast(eqn: JaxprEqn) -> bool:
     return keeps_range(eqn) and bool(after.nmant >= before.nmant)
 
 
+def has_short_range(dtype: Any) -> bool:
+    """Whether it is a float that overflows long before float32 does."""
+    return (
+        jnp.issubdtype(dtype, jnp.inexact) and jnp.finfo(dtype).maxexp < jnp.finfo("float32").maxexp
+    )
+
+
 def keeps_range(eqn: JaxprEqn) -> bool:
     """Whether a cast between floats keeps the range. Leaving it out then only adds precision."""
     before, after = (jnp.finfo(atom.aval.dtype) for atom in (*eqn.invars, *eqn.outvars))

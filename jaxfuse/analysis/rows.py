@@ -6,12 +6,12 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxfuse._jax import Atom
 from jaxfuse.analysis import purity
 from jaxfuse.analysis.dimensions import can_cut, linear_flow, primitive_flows
+from jaxfuse.analysis.numbers import has_short_range
 from jaxfuse.ir import (
     Graph,
     bodies,
@@ -238,8 +238,7 @@ def _scaled_share(eqn: JaxprEqn) -> Flow | None:
 
 def _may_overflow(var: Var, part: Part) -> bool:
     """Whether this is a share in a type of small range. It may be infinite where the sum isn't."""
-    floating = part is Partial.SUM and jnp.issubdtype(var.aval.dtype, jnp.floating)
-    return floating and jnp.finfo(var.aval.dtype).maxexp < jnp.finfo(jnp.float32).maxexp
+    return part is Partial.SUM and has_short_range(var.aval.dtype)
 
 
 def _can_agree(parts: set[Part]) -> bool:

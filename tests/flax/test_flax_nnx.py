@@ -5,6 +5,7 @@ import weakref
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from helpers import assert_same, import_nnx, normal
@@ -374,3 +375,13 @@ def test_a_repeated_call_does_not_walk_the_graph():
 def test_a_bound_method_is_refused():
     with pytest.raises(ValueError, match="bound method"):
         train_step(Bag().parts)
+
+
+def test_numpy_weights_that_are_only_read_move_to_the_device_once():
+    model, weights = linear(), np.ones((4, 4), "float32")
+    model.kernel.set_value(weights)
+    step = fused(lambda model: model(X))
+    first = step(model)
+    weights[:] = 0
+    assert isinstance(model.kernel.get_value(), jax.Array)
+    assert_same(step(model), first)

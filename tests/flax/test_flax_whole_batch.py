@@ -319,3 +319,14 @@ def test_a_transformer_takes_a_part_of_the_memory_and_no_more_work():
     )
     assert ours["temporary_bytes"] < usual["temporary_bytes"] / 6
     assert ours["flops"] < 1.05 * usual["flops"]
+
+
+def test_a_loop_over_the_examples_on_an_explicit_mesh():
+    def loss(params, batch):
+        scores = errors(params, batch)
+        add = lambda total, at: (total + jnp.tanh(predict(params, batch["x"]))[at].sum(), None)
+        return lax.scan(add, 0.0, jnp.arange(ROWS))[0] + scores.mean()
+
+    mesh = jax.make_mesh((4,), ("d",), (AxisType.Explicit,))
+    _, metrics = make_train_step(loss, mesh=mesh, strict=True)(state_of(), BATCH)
+    assert_same(metrics["loss"], jax.jit(loss)(PARAMS, BATCH))

@@ -280,6 +280,12 @@ def test_a_short_range_does_not_overflow_before_its_scale(mesh, dtype, value):
     assert in_loops(matches_jit(step, w, xs, passes=FORCED), w, xs) == [False]
 
 
+def test_a_float16_sum_that_is_widened_keeps_its_overflow(mesh):
+    xs = jnp.full((8, 32), 20000, jnp.float16)
+    step = mapped(summing(lambda c, x, w: c + psum(x).astype(c.dtype)), mesh)
+    assert in_loops(matches_jit(step, W, xs, passes=FORCED), W, xs) == [True]
+
+
 def test_narrow_terms_add_up_in_the_type_of_the_carry(mesh):
     xs = jnp.ones((600, 32), jnp.bfloat16)
     step = mapped(summing(lambda c, x, w: c + psum(x).astype(c.dtype)), mesh)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.tree_util import GetAttrKey
 
@@ -57,7 +58,12 @@ class Unchanged:
 
 
 def filled(values: Iterable[Any], before: Iterable[Any]) -> list[Any]:
-    return [old if type(new) is Unchanged else new for new, old in zip(values, before)]
+    return [_on_device(old) if type(new) is Unchanged else new for new, old in zip(values, before)]
+
+
+def _on_device(value: Any) -> Any:
+    """NumPy weights become arrays, as under `nnx.jit`. Otherwise each call would send them again."""
+    return jax.device_put(value.copy()) if isinstance(value, np.ndarray) else value
 
 
 @functools.lru_cache(maxsize=1024)

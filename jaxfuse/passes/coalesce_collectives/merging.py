@@ -24,7 +24,7 @@ from jaxfuse.analysis.shardings import Shardings
 from jaxfuse.analysis.stretches import Stretch
 from jaxfuse.arguments import format_bytes
 from jaxfuse.context import Context, target_of
-from jaxfuse.ir import LOOPS, Form, Graph, Scope, control, form_of, variables
+from jaxfuse.ir import LOOPS, Form, Graph, Scope, control, form_of, is_array, variables
 from jaxfuse.ir.flows import Flow
 from jaxfuse.ir.loops import Loop
 from jaxfuse.passes.coalesce_collectives.compensation import (
@@ -58,7 +58,10 @@ def merge_sums(
     ]
     if not loops or scope.within(Form.SHARD_MAP) or shardings.mesh is None:
         return jaxpr
-    if not shardings.has_one_mesh or len({*shardings.mesh.axis_types}) > 1:
+    # Under `auto_axes` a loop's values see other types than the arguments' mesh has.
+    arrays = (var for index in loops for var in jaxpr.eqns[index].outvars if is_array(var))
+    types = {kind for var in arrays for kind in var.aval.sharding.mesh.axis_types}
+    if not shardings.has_one_mesh or len(types.union(shardings.mesh.axis_types)) > 1:
         reason = "sums stay in their loops: the step has two meshes, or axes of two types"
         context.declined(reason, jaxpr.eqns[loops[0]])
         return jaxpr

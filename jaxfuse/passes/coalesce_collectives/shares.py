@@ -11,7 +11,14 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse import _jax
 from jaxfuse._jax import Atom, AxisName
 from jaxfuse.analysis.dimensions import can_cut, primitive_flows
-from jaxfuse.analysis.numbers import is_exact_cast, is_finite, is_nonzero, is_zero, keeps_range
+from jaxfuse.analysis.numbers import (
+    has_short_range,
+    is_exact_cast,
+    is_finite,
+    is_nonzero,
+    is_zero,
+    keeps_range,
+)
 from jaxfuse.analysis.shardings import Shardings
 from jaxfuse.ir import Form, Graph, control, form_of, is_array, is_inexact, nbytes, rule_for
 from jaxfuse.ir.flows import Flow, Partial
@@ -109,7 +116,7 @@ class Shares:
         """A share in a type of small range may be infinite where the sum isn't."""
         if not is_array(var) or not jnp.issubdtype(var.aval.dtype, jnp.number):
             return False
-        short = is_inexact(var) and jnp.finfo(var.aval.dtype).maxexp < jnp.finfo(jnp.float32).maxexp
+        short = has_short_range(var.aval.dtype)
         return not short and all({*own}.isdisjoint(self.axes) for own in self._shardings[var])
 
     def _step(self, eqn: JaxprEqn) -> tuple[Step, Collection[Var]] | None:

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse import _jax
 from jaxfuse._jax import Atom, Aval, Axes
 from jaxfuse.analysis import purity
-from jaxfuse.analysis.numbers import at_least_float32, wider
+from jaxfuse.analysis.numbers import at_least_float32, has_short_range, wider
 from jaxfuse.analysis.uniformity import Uniformity
 from jaxfuse.ir import is_inexact, nbytes
 from jaxfuse.ir.loops import Loop
@@ -23,6 +23,7 @@ from jaxfuse.passes.coalesce_collectives.routes import (
 )
 from jaxfuse.passes.coalesce_collectives.terms import Term, in_one_total
 
+_MAY_OVERFLOW = "it may overflow before it is widened, and loss scaling relies on seeing that"
 _UNEVEN_TRIPS = "nothing proves that the loop makes as many trips on every device"
 
 
@@ -70,6 +71,8 @@ def plan_sums(loop: Loop, uniformity: Uniformity, is_harmless: Callable[[Atom], 
             blockers.append((TOTAL_IS_READ, eqn))
         elif not _same_trips(loop, axes, operand, uniformity):
             blockers.append((_UNEVEN_TRIPS, eqn))
+        elif has_short_range(operand.dtype) and operand.dtype != loop.carry[route.carry].aval.dtype:
+            blockers.append((_MAY_OVERFLOW, eqn))
         elif not is_harmless(loop.init[route.carry]):
             blockers.append((digits.LARGE_START, eqn))
         else:
