@@ -66,7 +66,8 @@ def _recorded(value, h, s):
 
 def _effect(h, s):
     s.record(s.pick, lax.stop_gradient(h).max(), s.live)
-    return h
+    # If a scan hands its carry on untouched, JAX's own `grad` runs this effect once for all trips.
+    return h + 0
 
 
 def _shifted(h, axis):
