@@ -34,7 +34,9 @@ _KEEP_POSITIVE = frozenset({"abs", "add", "add_any", "div", "max", "min", "mul",
 _KEEP_POSITIVE |= {"convert_element_type", "cumsum", "reduce_max", "reduce_min", "reduce_sum"}
 _KEEP_POSITIVE |= {"psum", "psum_invariant", "rsqrt", "sqrt"}
 # And these are steep, or jump, only at zero or below.
-_SAFE_IF_POSITIVE = frozenset({"div", "integer_pow", "log", "log1p", "rsqrt", "sign", "sqrt"})
+_SAFE_IF_POSITIVE = frozenset(
+    {"abs", "div", "integer_pow", "log", "log1p", "rsqrt", "sign", "sqrt"}
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -256,6 +258,8 @@ class _Follower:
             return [_NOTHING]
         self._check(eqn, operands)
         rule = rule_for(eqn)
+        if _compares_with_zero(eqn) and all(each.positive for each in operands):
+            return [_NOTHING]  # All copies give the same answer.
         if rule.form:
             through = functools.partial(self._through, sensitivity.is_backward(eqn, backward))
             return control(eqn).follow(operands, through, _Origin.join)
@@ -332,9 +336,12 @@ def _is_positive(eqn: JaxprEqn, operands: Sequence[_Origin]) -> bool:
 
 
 def _is_safe_if_positive(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name in COMPARISONS:
-        return any(isinstance(x, Literal) and not np.any(x.val) for x in eqn.invars)
-    return eqn.primitive.name in _SAFE_IF_POSITIVE or eqn.primitive.name == "abs"
+    return eqn.primitive.name in _SAFE_IF_POSITIVE or _compares_with_zero(eqn)
+
+
+def _compares_with_zero(eqn: JaxprEqn) -> bool:
+    is_zero = lambda x: isinstance(x, Literal) and not np.any(x.val)
+    return eqn.primitive.name in COMPARISONS and any(map(is_zero, eqn.invars))
 
 
 def _is_mask(graph: Graph, atom: Atom) -> bool:

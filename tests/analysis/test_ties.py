@@ -36,7 +36,7 @@ def in_a_rule(s, best):
 TIES = {
     "a root": lambda s: jnp.sqrt(s.max(0) - s),
     "a logarithm": lambda s: jnp.log(s - s.min(0) + 1e-12),
-    "a quotient": lambda s: jnp.floor(jnp.exp(s) / jnp.exp(s).max(0)),
+    "a floor": lambda s: jnp.floor(jnp.exp(s - s.max(0))),
     "a difference": lambda s: jnp.where(s - s.max(0) >= 0, 9.0, s),
     "a cast": lambda s: 9.0 * (1 + (s - s.max(0))).astype(int),
     "a sign": lambda s: jnp.sign(2 * s - 2 * s.max(0)),

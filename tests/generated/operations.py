@@ -98,7 +98,7 @@ ROWWISE = {
     "layer_norm": lambda h, s: h * lax.rsqrt((h * h).mean(1, keepdims=True) + 1),
     "flat": lambda h, s: jnp.sin(h.reshape(-1)).reshape(h.shape),
     "halves": lambda h, s: jnp.concatenate([h[:, 1:], -h[:, :1]], 1),
-    "outer": lambda h, s: jnp.tanh(h[:, :, None] * s.w).mean(1),
+    "outer": lambda h, s: jnp.sin(h[:, :, None] * s.w).mean(1),
     "stopped": lambda h, s: h * lax.stop_gradient(jnp.cos(h)),
 }
 INDEXING = {

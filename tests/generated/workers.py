@@ -58,6 +58,8 @@ def _serve(connection, in_reference, seed, families):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES)
     warnings.simplefilter("error")
+    # The oldest Flax uses names that JAX has deprecated.
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module="flax")
     gc.set_threshold(100_000, 50, 1000)
 
     def mark(running):
