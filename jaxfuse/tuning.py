@@ -23,9 +23,9 @@ from jaxfuse.cost.compiled import peak_bytes
 from jaxfuse.donation.state import state_before
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.fuse import Fused, fuse
-from jaxfuse.passes.offering import Offering
 from jaxfuse.report.text import table
 from jaxfuse.tolerance import first_difference, jitter
+from jaxfuse.transforms.offering import Offering
 
 _RUNTIME_ERRORS = jax.errors.JaxRuntimeError, MemoryError
 _ROUNDS = 7

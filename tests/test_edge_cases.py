@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxfuse
 from jaxfuse import ChainUpdates, ReleaseBuffers, TileRows
-from jaxfuse.passes.recompute import Recompute
+from jaxfuse.transforms.recompute import Recompute
 
 X, W = normal(8, 4), normal(4, 64)
 LAYERS = [normal(4, 4, seed=seed) / 3 for seed in range(3)]

@@ -10,7 +10,7 @@ from helpers import assert_same, normal
 from jax import P, lax
 
 import jaxfuse
-from jaxfuse.analysis.dimensions import primitive_flows
+from jaxfuse.analysis.dimensions import axis_rules_of
 from jaxfuse.ir import walk
 
 X, W = normal(4, 3), normal(3, 3)
@@ -189,7 +189,7 @@ def test_a_diagonal_is_picked_a_tile_at_a_time():
     rows, x = jax.vmap(step), normal(2, 15, 3)
     eqns = [eqn for eqn, _ in walk(jax.make_jaxpr(rows)(x))]
     gathers = [eqn for eqn in eqns if eqn.primitive.name == "gather"]
-    axes = {type(flow.operands[0]) for eqn in gathers for flow in primitive_flows(eqn, True)}
+    axes = {type(rule.operands[0]) for eqn in gathers for rule in axis_rules_of(eqn, True)}
     assert int in axes and axes <= {int, type(None)}
     fused = jaxfuse.fuse(rows, passes=[TinyRegions((0,), 100)], strict=True)
     assert "tiles" in str(fused.explain(x))

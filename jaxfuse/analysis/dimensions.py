@@ -13,18 +13,18 @@ from jaxfuse.analysis import purity
 from jaxfuse.analysis.numbers import keeps_range
 from jaxfuse.analysis.shardings import spec_of
 from jaxfuse.ir import is_linear, rule_for
-from jaxfuse.ir.flows import Flow, Partial
+from jaxfuse.ir.axis_rules import AxisRule, Partial
 
 
-def primitive_flows(eqn: JaxprEqn, indexed: bool = False) -> list[Flow]:
-    """One flow for each dimension that the equation keeps unmixed, or only reduces.
+def axis_rules_of(eqn: JaxprEqn, indexed: bool = False) -> list[AxisRule]:
+    """One rule for each dimension that the equation keeps unmixed, or only reduces.
 
     With `indexed`, also for those that it counts or indexes along.
     """
     rule = rule_for(eqn)
-    if not rule.flows or not purity.may_run_in_each_tile(eqn) or not can_cut(eqn):
+    if not rule.axes or not purity.may_run_in_each_tile(eqn) or not can_cut(eqn):
         return []
-    return [*rule.flows(eqn), *(rule.indexed(eqn) if indexed and rule.indexed else ())]
+    return [*rule.axes(eqn), *(rule.indexed(eqn) if indexed and rule.indexed else ())]
 
 
 def can_cut(eqn: JaxprEqn) -> bool:
@@ -53,8 +53,8 @@ def _arrays(atoms: Iterable[_jax.Atom]) -> list[Aval]:
     return [atom.aval for atom in atoms if isinstance(atom.aval, _jax.ShapedArray)]
 
 
-def linear_flow(eqn: JaxprEqn) -> Flow | None:
-    """The flow of shares of a sum, if the equation commutes with adding them up.
+def linear_rule(eqn: JaxprEqn) -> AxisRule | None:
+    """The rule of shares of a sum, if the equation commutes with adding them up.
 
     A narrowing cast doesn't. Shares pass it unrounded, so it must not be one that may overflow.
     """
@@ -64,5 +64,5 @@ def linear_flow(eqn: JaxprEqn) -> Flow | None:
         linear = linear and keeps_range(eqn)
     else:
         linear = is_linear(eqn)
-    shares = Flow((Partial.SUM,) * len(eqn.invars), (Partial.SUM,) * len(eqn.outvars))
+    shares = AxisRule((Partial.SUM,) * len(eqn.invars), (Partial.SUM,) * len(eqn.outvars))
     return shares if linear else None

@@ -6,22 +6,22 @@ from jaxfuse.ir import Family, Graph, rule_for, size, variables
 
 # All that such a value is computed from is so many times smaller.
 _INFLATION = 4
-_DEAR = Family.TRANSCENDENTAL, Family.DRAW
+_EXPENSIVE = Family.TRANSCENDENTAL, Family.DRAW
 # Work that combines no elements.
-LIGHT = {Family.IDENTITY, Family.ARITHMETIC, Family.RESHAPE, Family.BROADCAST, *_DEAR}
+LIGHT = {Family.IDENTITY, Family.ARITHMETIC, Family.RESHAPE, Family.BROADCAST, *_EXPENSIVE}
 LIGHT |= {Family.PLACEMENT, Family.INDEXING}
 
 
 def inflated_values(graph: Graph) -> tuple[set[Var], set[Var]]:
     """All of them, and those among them that take draws or transcendental functions to make."""
     origin: dict[Var, int] = {}
-    inflated, dear = set[Var](), set[Var]()
+    inflated, expensive = set[Var](), set[Var]()
     for eqn in graph.eqns:
         if (family := rule_for(eqn).family) in LIGHT and len(eqn.outvars) == 1:
             [result], operands = eqn.outvars, variables(eqn.invars)
             origin[result] = max((origin.get(var, size(var)) for var in operands), default=0)
             if origin[result] * _INFLATION <= size(result):
                 inflated.add(result)
-                if family in _DEAR or not dear.isdisjoint(operands):
-                    dear.add(result)
-    return inflated, dear
+                if family in _EXPENSIVE or not expensive.isdisjoint(operands):
+                    expensive.add(result)
+    return inflated, expensive

@@ -13,9 +13,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse.analysis import purity
-from jaxfuse.analysis.dimensions import primitive_flows
+from jaxfuse.analysis.axes import Axis, AxisWalk, tiled_axes
+from jaxfuse.analysis.dimensions import axis_rules_of
 from jaxfuse.analysis.inflation import LIGHT, inflated_values
-from jaxfuse.analysis.rows import Axis, Rows, tiled_axes
 from jaxfuse.analysis.ties import Run, Tie, Ties
 from jaxfuse.ir import (
     LOOPS,
@@ -29,7 +29,7 @@ from jaxfuse.ir import (
     size,
     variables,
 )
-from jaxfuse.ir.flows import Flow, Part
+from jaxfuse.ir.axis_rules import AxisRule, Part
 
 # A value belongs to the region of one that is up to so many times as large.
 _SPAN = 2
@@ -38,7 +38,7 @@ NEGLIGIBLE = 256
 # Each stage may repeat all before it, so a region that needs more than these is left whole.
 MOST_STAGES = 4
 
-# An equation, and the place of one of its flows in their list. With `None` a tile runs all of it.
+# An equation, and the place of one of its rules in their list. With `None` a tile runs all of it.
 Step = tuple[int, int | None]
 
 
@@ -63,32 +63,32 @@ class Stage:
     """One loop over `rows`.
 
     Attributes:
-        steps: The equations of a tile, in order. One may be there with several flows.
-        sinks: Those whose results the loop yields, each with its flow.
+        steps: The equations of a tile, in order. One may be there with several rules.
+        sinks: Those whose results the loop yields, each with its rule.
         awaited: The sinks of any region that must be done first, as bits.
     """
 
     graph: Graph
     region: Region
     rows: int
-    steps: Sequence[tuple[int, Flow]]
-    sinks: dict[int, Flow]
+    steps: Sequence[tuple[int, AxisRule]]
+    sinks: dict[int, AxisRule]
     awaited: int
 
     @functools.cached_property
     def inputs(self) -> list[tuple[Var, int | None]]:
         """What it reads from outside, along an axis or whole."""
         made, read = set[tuple[Var, Part]](), dict[tuple[Var, int | None], None]()
-        for index, flow in self.steps:
+        for index, rule in self.steps:
             eqn = self.graph.eqns[index]
-            read.update((each, None) for each in _demands(eqn, flow) if each not in made)
-            made.update(zip(eqn.outvars, flow.results))
+            read.update((each, None) for each in _demands(eqn, rule) if each not in made)
+            made.update(zip(eqn.outvars, rule.results))
         return list(read)
 
     @functools.cached_property
     def outputs(self) -> dict[Var, Part]:
         graph = self.graph
-        pairs = (zip(graph.eqns[index].outvars, flow.results) for index, flow in self.sinks.items())
+        pairs = (zip(graph.eqns[index].outvars, rule.results) for index, rule in self.sinks.items())
         results = (pair for each in pairs for pair in each)
         return {v: part for v, part in results if graph.consumers(v) or v in graph.returned}
 
@@ -96,16 +96,16 @@ class Stage:
         """`absent` are the equations that run in no place but the region's loops."""
         made: dict[tuple[Var, Part], int] = {}
         steps, yields = [], {}
-        for number, (index, flow) in enumerate(self.steps):
+        for number, (index, rule) in enumerate(self.steps):
             eqn = self.graph.eqns[index]
-            pairs = zip(eqn.invars, flow.operands)
+            pairs = zip(eqn.invars, rule.operands)
             read = [
                 made.get(_demand(*each)) if isinstance(each[0], Var) else None for each in pairs
             ]
             steps.append((index, read))
-            made.update(dict.fromkeys(zip(eqn.outvars, flow.results), number))
+            made.update(dict.fromkeys(zip(eqn.outvars, rule.results), number))
             yields.update(
-                dict.fromkeys(eqn.outvars if self.sinks.get(index) is flow else (), number)
+                dict.fromkeys(eqn.outvars if self.sinks.get(index) is rule else (), number)
             )
         return Run(steps, yields, absent)
 
@@ -118,8 +118,8 @@ class Regions:
         self.ties, self._elements, self._with_loops = ties, elements, with_loops
         # For a region's largest value, a tie that ruled some of its loops out.
         self.obstacles: dict[Var, Tie] = {}
-        self._flows: dict[int, list[Flow]] = {}
-        self._inflated, self._dear = inflated_values(graph)
+        self._rules: dict[int, list[AxisRule]] = {}
+        self._inflated, self._expensive = inflated_values(graph)
         self.found = list(self._find())
         sinks = (index for region in self.found for index in region.sinks)
         self.bits = {index: 1 << place for place, index in enumerate(sinks)}
@@ -160,7 +160,9 @@ class Regions:
 
     def _is_large(self, var: Var) -> bool:
         graph = self.graph
-        if var in self._inflated and var not in self._dear:  # XLA fuses it into all but products.
+        if (
+            var in self._inflated and var not in self._expensive
+        ):  # XLA fuses it into all but products.
             readers = (graph.eqns[index].primitive.name for index in graph.consumers(var))
             if primitives.CONTRACTIONS.isdisjoint(readers):
                 return False
@@ -171,7 +173,7 @@ class Regions:
         makers = [
             index
             for index, eqn in enumerate(graph.eqns)
-            if eqn.outvars and all(map(self._is_large, eqn.outvars)) and self._flows_of(index)
+            if eqn.outvars and all(map(self._is_large, eqn.outvars)) and self._rules_of(index)
         ]
         large = self._cuttable({var: None for i in makers for var in graph.eqns[i].outvars})
 
@@ -198,7 +200,7 @@ class Regions:
                 continue
             kept = (
                 [at for at in read if type(f.operands[at]) is not int]
-                for f in self._flows_of(index)
+                for f in self._rules_of(index)
             )
             for at in min(kept, key=len, default=read):
                 for var in graph.eqns[graph.producer[eqn.invars[at]]].outvars:
@@ -210,8 +212,8 @@ class Regions:
         joined: dict[Axis, list[Axis]] = defaultdict(list)
         lengths: dict[Axis, int] = defaultdict(int)
         for index in (*dict.fromkeys(graph.producers(values)), *sinks):
-            for flow in self._flows_of(index):
-                axes = tiled_axes(graph.eqns[index], flow)
+            for rule in self._rules_of(index):
+                axes = tiled_axes(graph.eqns[index], rule)
                 if own := [each for each in axes if each[0] in inside]:
                     joined[own[0]] += own
                     sizes = (var.aval.shape[axis] for var, axis in axes)
@@ -221,12 +223,12 @@ class Regions:
         found = (Dimension(frozenset(g), math.gcd(*map(lengths.__getitem__, g))) for g in groups)
         return [each for each in found if each.rows > 1]
 
-    def _flows_of(self, index: int) -> list[Flow]:
-        if index not in self._flows:
+    def _rules_of(self, index: int) -> list[AxisRule]:
+        if index not in self._rules:
             eqn = self.graph.eqns[index]
             joins = self._with_loops or not any(form_of(e) in LOOPS for e in purity.contents(eqn))
-            self._flows[index] = _repeatable_flows(eqn) if joins else []
-        return self._flows[index]
+            self._rules[index] = _repeatable_rules(eqn) if joins else []
+        return self._rules[index]
 
     def _keeping_ties(self, region: Region, dimension: Dimension, pending: int) -> Stage | None:
         """Where a tile would meet what an earlier loop made of its values, it makes that afresh."""
@@ -247,28 +249,28 @@ class Regions:
     def _stage(self, region: Region, dimension: Dimension, pending: int, picks: set[int]) -> Stage:
         """All of the `pending` sinks that one loop along the dimension can do."""
         steps: set[Step] = set()
-        sinks: dict[int, Flow] = {}
+        sinks: dict[int, AxisRule] = {}
         awaited = 0
         for index in (each for each in region.sinks if self.bits[each] & pending):
-            for number, flow in enumerate(self._flows_of(index)):
-                if dimension.axes.isdisjoint(tiled_axes(self.graph.eqns[index], flow)):
+            for number, rule in enumerate(self._rules_of(index)):
+                if dimension.axes.isdisjoint(tiled_axes(self.graph.eqns[index], rule)):
                     continue
                 if needs := self._needs((index, number), region, dimension, pending, picks, steps):
                     steps |= needs
-                    sinks[index] = flow
+                    sinks[index] = rule
                     awaited |= self._after[index]
                     break
         order = sorted(steps, key=lambda step: (step[0], -1 if step[1] is None else step[1]))
-        flows = [(step[0], self._flow(step)) for step in order]
+        rules = [(step[0], self._rule(step)) for step in order]
         own = sum(self.bits[index] for index in sinks)
-        return Stage(self.graph, region, dimension.rows, flows, sinks, awaited & ~own)
+        return Stage(self.graph, region, dimension.rows, rules, sinks, awaited & ~own)
 
-    def _flow(self, step: Step) -> Flow:
+    def _rule(self, step: Step) -> AxisRule:
         index, number = step
         if number is not None:
-            return self._flows_of(index)[number]
+            return self._rules_of(index)[number]
         eqn = self.graph.eqns[index]
-        return Flow((None,) * len(eqn.invars), (None,) * len(eqn.outvars))
+        return AxisRule((None,) * len(eqn.invars), (None,) * len(eqn.outvars))
 
     def _needs(
         self,
@@ -283,7 +285,7 @@ class Regions:
         graph, needs, unvisited = self.graph, {sink}, [sink]
         while unvisited:
             step = unvisited.pop()
-            for var, axis in _demands(graph.eqns[step[0]], self._flow(step)):
+            for var, axis in _demands(graph.eqns[step[0]], self._rule(step)):
                 if (index := graph.producer.get(var)) is None:
                     continue
                 source: Step | None = None
@@ -302,9 +304,9 @@ class Regions:
                         source = self._maker(var, axis, dimension.rows)
                     if not source:
                         return None
-                elif var in self._inflated and self._flows_of(index):
+                elif var in self._inflated and self._rules_of(index):
                     source = self._maker(var, axis, dimension.rows)
-                    cheap = var not in self._dear and size(var) * NEGLIGIBLE > self._elements
+                    cheap = var not in self._expensive and size(var) * NEGLIGIBLE > self._elements
                     source = source or ((index, None) if axis is None and cheap else None)
                 if source and source not in needs and source not in known:
                     needs.add(source)
@@ -314,15 +316,15 @@ class Regions:
     def _maker(self, var: Var, axis: int | None, rows: int) -> Step | None:
         """The step that yields a tile of the value along this axis."""
         eqn = self.graph.eqns[index := self.graph.producer[var]]
-        for number, flow in enumerate(self._flows_of(index) if axis is not None else ()):
-            divides = all(v.aval.shape[own] % rows == 0 for v, own in tiled_axes(eqn, flow))
-            if flow.results[eqn.outvars.index(var)] == axis and divides:
+        for number, rule in enumerate(self._rules_of(index) if axis is not None else ()):
+            divides = all(v.aval.shape[own] % rows == 0 for v, own in tiled_axes(eqn, rule))
+            if rule.results[eqn.outvars.index(var)] == axis and divides:
                 return index, number
         return None
 
 
-def _demands(eqn: JaxprEqn, flow: Flow) -> Iterator[tuple[Var, int | None]]:
-    pairs = zip(eqn.invars, flow.operands)
+def _demands(eqn: JaxprEqn, rule: AxisRule) -> Iterator[tuple[Var, int | None]]:
+    pairs = zip(eqn.invars, rule.operands)
     return (_demand(atom, part) for atom, part in pairs if isinstance(atom, Var))
 
 
@@ -331,12 +333,12 @@ def _demand(var: Var, part: Part) -> tuple[Var, int | None]:
     return var, part if isinstance(part, int) else None
 
 
-def _repeatable_flows(eqn: JaxprEqn) -> list[Flow]:
+def _repeatable_rules(eqn: JaxprEqn) -> list[AxisRule]:
     atoms = (*eqn.invars, *eqn.outvars)
     if not all(size(atom) for atom in atoms):
         return []
     if eqn.primitive.name not in primitives.RESIZABLE:
-        return primitive_flows(eqn, indexed=True)
+        return axis_rules_of(eqn, indexed=True)
     # A custom VJP may clip, so an outer gradient must not reach it in pieces.
     inner = (each.primitive.name for each in purity.contents(eqn, rules=True))
     if not primitives.CUSTOM_VJPS.isdisjoint(inner) or not purity.is_pure_and_local(
@@ -345,5 +347,5 @@ def _repeatable_flows(eqn: JaxprEqn) -> list[Flow]:
         return []
     position, largest = max(enumerate(atoms), key=lambda each: size(each[1]))
     lengths = enumerate(largest.aval.shape)
-    found = (Rows(n, indexed=True).flow_at(eqn, position, axis) for axis, n in lengths if n > 1)
+    found = (AxisWalk(n, indexed=True).rule_at(eqn, position, axis) for axis, n in lengths if n > 1)
     return list(filter(None, found))

@@ -2,7 +2,7 @@
 
 Types say it for explicit axes, and inside a `shard_map` shapes are those of a shard already. For
 automatic axes this does roughly what XLA's partitioner does: from the arguments and constraints, a
-mesh axis spreads along each dimension that flows through an equation, cheap equations first.
+mesh axis spreads along each dimension that rules through an equation, cheap equations first.
 Estimates rest on it, and legality never does.
 """
 
@@ -18,13 +18,13 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Shard
 from jaxfuse import _jax
 from jaxfuse._jax import Atom, Axes, AxisName
 from jaxfuse.ir import Family, Form, bodies, control, form_of, rule_for, size, variables
-from jaxfuse.ir.flows import Flow, Partial
+from jaxfuse.ir.axis_rules import AxisRule, Partial
 
 # For each dimension of an array, the mesh axes that split it.
 Spec = tuple[tuple[AxisName, ...], ...]
 # Dimensions of several values that are best split alike.
 _Factor = list[tuple[Var, int]]
-_FREE, _DEAR, _CONTRACTED = range(3)
+_FREE, _EXPENSIVE, _CONTRACTED = range(3)
 
 
 def spec_of(partitions: PartitionSpec, rank: int) -> Spec:
@@ -43,15 +43,17 @@ def without(spec: Spec, axes: Collection[AxisName]) -> Spec:
     return tuple(tuple(axis for axis in own if axis not in axes) for own in spec)
 
 
-def flows_of(eqn: JaxprEqn) -> list[Flow]:
-    """The equation's flows. One without a rule is taken to keep the dimensions that all values share."""
-    if eqn.outvars and (flows := rule_for(eqn).flows):
-        return list(flows(eqn))
+def rules_of(eqn: JaxprEqn) -> list[AxisRule]:
+    """The equation's axis rules. One without any is taken to keep the dimensions that all values share."""
+    if eqn.outvars and (rules := rule_for(eqn).axes):
+        return list(rules(eqn))
     shapes = [_shape(atom) for atom in (*eqn.invars, *eqn.outvars)]
     if not eqn.outvars or len({*filter(None, shapes)}) != 1:
         return []
     parts = [[axis if shape else None for shape in shapes] for axis in range(len(max(shapes)))]
-    return [Flow(tuple(each[: len(eqn.invars)]), tuple(each[len(eqn.invars) :])) for each in parts]
+    return [
+        AxisRule(tuple(each[: len(eqn.invars)]), tuple(each[len(eqn.invars) :])) for each in parts
+    ]
 
 
 class Shardings:
@@ -209,14 +211,14 @@ def _alike(outer: Atom, inner: Atom, stacked: bool = False) -> list[_Factor]:
 
 
 def _factors(eqn: JaxprEqn) -> list[tuple[int, list[_Factor]]]:
-    dear = rule_for(eqn).family in (Family.CONTRACTION, Family.INDEXING, Family.UPDATE)
+    expensive = rule_for(eqn).family in (Family.CONTRACTION, Family.INDEXING, Family.UPDATE)
     tiers: dict[int, list[_Factor]] = defaultdict(list)
-    for flow in flows_of(eqn):
-        pairs = zip((*eqn.invars, *eqn.outvars), (*flow.operands, *flow.results))
+    for rule in rules_of(eqn):
+        pairs = zip((*eqn.invars, *eqn.outvars), (*rule.operands, *rule.results))
         factor = [(var, dim) for var, dim in pairs if isinstance(var, Var) and isinstance(dim, int)]
         if len(factor) > 1:
-            contracted = isinstance(flow.results[0], Partial)
-            tiers[_CONTRACTED if contracted else _DEAR if dear else _FREE].append(factor)
+            contracted = isinstance(rule.results[0], Partial)
+            tiers[_CONTRACTED if contracted else _EXPENSIVE if expensive else _FREE].append(factor)
     if rule_for(eqn).family is Family.UPDATE:
         tiers[_FREE] += _alike(eqn.outvars[0], eqn.invars[0])
     return list(tiers.items())

@@ -14,7 +14,7 @@ from jaxfuse.analysis.shardings import Shardings, Spec, spec_of
 from jaxfuse.cost.operations import Operation, Value, combine_last, scatters_into_zeros
 from jaxfuse.cost.partitioning import Partition, partition, resharding, whole
 from jaxfuse.cost.target import Target
-from jaxfuse.cost.work import effort, reads_transposed
+from jaxfuse.cost.work import reads_transposed, weighted_flops
 from jaxfuse.ir import Control, Family, Form, bodies, control, form_of, is_inexact, nbytes, rule_for
 from jaxfuse.ir.primitives import ALL_REDUCE, SCATTER
 
@@ -138,7 +138,7 @@ class Computation:
         if eqn.primitive.name == "transpose" and not self._target.compiler.fuses_into_products:
             family = Family.INDEXING
         results = self._add(eqn, family, operands, eqn.outvars)
-        self.operations[-1].flops = effort(eqn, self._target)
+        self.operations[-1].flops = weighted_flops(eqn, self._target)
         if rule.exchange:
             sizes = self._shardings.axis_sizes
             share = rule.exchange.sent(math.prod(sizes.get(axis, 1) for axis in axes_of(eqn)))
@@ -235,7 +235,7 @@ class Computation:
         ]
         made = [Value(nbytes(var) // count, var) for var, count in zip(eqn.outvars, counts)]
         results = self._add(eqn, family, operands, made)
-        self.operations[-1].flops = effort(eqn, self._target) / plan.ways
+        self.operations[-1].flops = weighted_flops(eqn, self._target) / plan.ways
         for at, (var, spec) in enumerate(zip(eqn.outvars, plan.results)):
             kept = {axis for axes in shardings[var] for axis in axes}
             scattered = shardings.count([axis for axis in plan.summed if axis in kept])

@@ -148,7 +148,7 @@ def _is_fused(
     count = min(max(sinks[value] for value in operation.results), _MOST_READERS)
     if count <= 1:
         return True
-    if operation.family is Family.TRANSCENDENTAL and not compiler.repeats_dear_work:
+    if operation.family is Family.TRANSCENDENTAL and not compiler.repeats_expensive_work:
         return False
     return count * read < read + (1 + count) * written
 

@@ -6,10 +6,10 @@ from collections import Counter
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse._jax import Atom, AxisName
-from jaxfuse.analysis.shardings import Shardings, Spec, flows_of
+from jaxfuse.analysis.shardings import Shardings, Spec, rules_of
 from jaxfuse.cost.work import flops, flops_of_control
 from jaxfuse.ir import Family, bodies, rule_for, size
-from jaxfuse.ir.flows import Flow, Partial
+from jaxfuse.ir.axis_rules import AxisRule, Partial
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,29 +38,29 @@ def partition(eqn: JaxprEqn, shardings: Shardings) -> Partition | None:
     atoms = (*eqn.invars, *eqn.outvars)
     if not eqn.outvars or not any(shardings[atom] for atom in atoms):
         return None
-    flows = flows_of(eqn)
+    rules = rules_of(eqn)
     votes: Counter[tuple[AxisName, int]] = Counter()
-    for number, flow in enumerate(flows):
-        for atom, dim in zip(atoms, (*flow.operands, *flow.results)):
+    for number, rule in enumerate(rules):
+        for atom, dim in zip(atoms, (*rule.operands, *rule.results)):
             if isinstance(dim, int) and (spec := shardings[atom]):
                 votes.update({(axis, number): size(atom) for axis in spec[dim]})
-    chosen: dict[AxisName, Flow] = {}
+    chosen: dict[AxisName, AxisRule] = {}
     for (axis, number), _ in votes.most_common():
-        chosen.setdefault(axis, flows[number])
+        chosen.setdefault(axis, rules[number])
     # Along any other dimension, each device writes into its own part, or picks what that holds.
     if (picks := eqn.primitive.name == "gather") or rule_for(eqn).family is Family.UPDATE:
         for dim, axes in enumerate(shardings[eqn.invars[0] if picks else eqn.outvars[0]]):
-            own = Flow((dim, *[None] * (len(eqn.invars) - 1)), (Partial.SUM if picks else dim,))
+            own = AxisRule((dim, *[None] * (len(eqn.invars) - 1)), (Partial.SUM if picks else dim,))
             chosen |= {axis: own for axis in axes if axis not in chosen}
 
-    parts = {axis: (*flow.operands, *flow.results) for axis, flow in chosen.items()}
+    parts = {axis: (*rule.operands, *rule.results) for axis, rule in chosen.items()}
 
     def spec_at(position: int, atom: Atom) -> Spec:
         dims = range(len(getattr(atom.aval, "shape", ())))
         return tuple(tuple(axis for axis in parts if parts[axis][position] == dim) for dim in dims)
 
     specs = [spec_at(position, atom) for position, atom in enumerate(atoms)]
-    summed = tuple(axis for axis, flow in chosen.items() if isinstance(flow.results[0], Partial))
+    summed = tuple(axis for axis, rule in chosen.items() if isinstance(rule.results[0], Partial))
     count = len(eqn.invars)
     return Partition(shardings.count([*chosen]), specs[:count], specs[count:], summed)
 

@@ -5,15 +5,15 @@ import functools
 import math
 
 from jaxfuse._jax import Atom, AxisName
+from jaxfuse.analysis.axes import tiled_axes
 from jaxfuse.analysis.regions import Stage
-from jaxfuse.analysis.rows import tiled_axes
 from jaxfuse.analysis.shardings import Shardings
-from jaxfuse.analysis.stretches import accumulator_dtype
+from jaxfuse.analysis.tile_loops import accumulator_dtype
 from jaxfuse.cost.partitioning import partition, resharding
 from jaxfuse.cost.target import Target
-from jaxfuse.cost.work import effort, seconds_of_work
+from jaxfuse.cost.work import seconds_of_work, weighted_flops
 from jaxfuse.ir import nbytes, size
-from jaxfuse.ir.flows import Partial
+from jaxfuse.ir.axis_rules import Partial
 
 # What two loops cost, as a multiple of one with as many tiles.
 _NESTING = 1.25
@@ -60,7 +60,7 @@ class StageCost:
         for index, _ in stage.steps:
             eqn = stage.graph.eqns[index]
             shards = max(map(self.shardings.shards, (*eqn.invars, *eqn.outvars)))
-            work += seconds_of_work(eqn, effort(eqn, target) / shards, target)
+            work += seconds_of_work(eqn, weighted_flops(eqn, target) / shards, target)
         work /= _SUSTAINED if target.compiler.fuses_into_products else 1
         if self.mesh_axes:
             return work

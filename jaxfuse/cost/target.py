@@ -29,7 +29,7 @@ class Compiler:
         needs_fences: Whether a loop copies a stack that it updates, unless barriers part the reads
             from the writes.
         keeps_fences: Whether those barriers last until it fuses.
-        repeats_dear_work: Whether it fuses a transcendental function into several readers.
+        repeats_expensive_work: Whether it fuses a transcendental function into several readers.
         fuses_into_products: Whether a matrix product reads and writes through a transposition.
         transposes_left_factor: Whether a product copies a left factor that it reads transposed.
         lopsided_factors: From this ratio of sizes on, it pays to swap such factors.
@@ -50,7 +50,7 @@ class Compiler:
     orders_by_barriers: bool = True
     needs_fences: bool = False
     keeps_fences: bool = True
-    repeats_dear_work: bool = True
+    repeats_expensive_work: bool = True
     fuses_into_products: bool = True
     transposes_left_factor: bool = False
     lopsided_factors: int = 8
@@ -134,7 +134,7 @@ CPU = Target(
         orders_by_barriers=False,
         needs_fences=True,
         keeps_fences=_jax.CPU_KEEPS_BARRIERS,
-        repeats_dear_work=False,
+        repeats_expensive_work=False,
         fuses_into_products=False,
         transposes_left_factor=True,
         lays_out_inner_convolutions=False,

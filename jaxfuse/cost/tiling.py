@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxfuse.analysis.rows import tiled_axes
-from jaxfuse.analysis.stretches import Stretch, accumulator_dtype
+from jaxfuse.analysis.axes import tiled_axes
+from jaxfuse.analysis.tile_loops import Stretch, accumulator_dtype
 from jaxfuse.cost.model import Estimate
 from jaxfuse.cost.target import Target
 from jaxfuse.ir import bodies, nbytes
-from jaxfuse.ir.flows import Flow, Partial
+from jaxfuse.ir.axis_rules import AxisRule, Partial
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,20 +53,20 @@ class Tiling:
         """The peaks of what tiling shrinks, of the rest beside it, and of the rest elsewhere."""
         stretch, timeline = self.stretch, self.whole.timeline
         inside = [
-            at for at, kernel in enumerate(timeline.kernels) if kernel.root.owner in stretch.flows
+            at for at, kernel in enumerate(timeline.kernels) if kernel.root.owner in stretch.rules
         ]
         if not inside:
             return 0, 0, timeline.gross_peak
-        tiled = set(_tiled_values(stretch.graph.eqns, stretch.flows))
+        tiled = set(_tiled_values(stretch.graph.eqns, stretch.rules))
         border = {*stretch.outputs, *(var for var, _ in stretch.inputs)}
         on_border = [each for each in timeline.buffers if each.value.var in border]
         internal = (
             each
             for each in timeline.buffers
-            if each.owner in stretch.flows and each.value.var not in border
+            if each.owner in stretch.rules and each.value.var not in border
             if isinstance(each.value.atom, Var) and each.value.atom in tiled
         )
-        loops = [kernel for kernel in timeline.inner if kernel.root.owner in stretch.flows]
+        loops = [kernel for kernel in timeline.inner if kernel.root.owner in stretch.rules]
         shrinking = timeline.live_of(internal, loops)
         rest = timeline.gross - shrinking - timeline.live_of(on_border)
         during, outside = slice(inside[0], inside[-1] + 1), timeline.gross.copy()
@@ -90,11 +90,11 @@ class Tiling:
     @functools.cached_property
     def _launches(self) -> float:
         kernels = self.whole.timeline.kernels
-        return sum(each.launches for each in kernels if each.root.owner in self.stretch.flows)
+        return sum(each.launches for each in kernels if each.root.owner in self.stretch.rules)
 
 
-def _tiled_values(eqns: Sequence[JaxprEqn], flows: Mapping[int, Flow]) -> Iterator[Var]:
-    for index, flow in flows.items():
-        yield from (var for var, _ in tiled_axes(eqns[index], flow))
-        for body, inner in zip(bodies(eqns[index]), flow.inner):
+def _tiled_values(eqns: Sequence[JaxprEqn], rules: Mapping[int, AxisRule]) -> Iterator[Var]:
+    for index, rule in rules.items():
+        yield from (var for var, _ in tiled_axes(eqns[index], rule))
+        for body, inner in zip(bodies(eqns[index]), rule.inner):
             yield from _tiled_values(body.eqns, inner)

@@ -20,7 +20,7 @@ _SENT: dict[str, Callable[[int], float]] = {
 
 
 def bytes_sent(text: str) -> float:
-    """Loops count in full, or once if their length is unknown, and conditionals by their dearest branch."""
+    """Loops count in full, or once if their length is unknown, and a conditional by its largest branch."""
     devices = max(map(int, re.findall(r"(?:num_partitions|replica_count)=(\d+)", text)), default=1)
     if devices == 1:
         return 0

@@ -29,7 +29,7 @@ def expected_trips(view: Control) -> int:
 
 
 def flops(eqn: JaxprEqn) -> int:
-    """On whole arrays. A `scan` counts each trip, a `while` one, and a `cond` its dearest branch."""
+    """On whole arrays. A `scan` counts each trip, a `while` one, and a `cond` its most expensive branch."""
     rule, name = rule_for(eqn), eqn.primitive.name
     if rule.form:
         return flops_of_control(eqn, [total_flops(body) for body in bodies(eqn)])
@@ -59,11 +59,11 @@ def total_flops(jaxpr: ClosedJaxpr) -> int:
     return sum(flops(eqn) for eqn in jaxpr.eqns)
 
 
-def effort(eqn: JaxprEqn, target: Target) -> float:
+def weighted_flops(eqn: JaxprEqn, target: Target) -> float:
     """The `flops`, and for work that isn't plain arithmetic as many as take as long."""
     rule = rule_for(eqn)
     if rule.form:
-        each = [sum(effort(inner, target) for inner in body.eqns) for body in bodies(eqn)]
+        each = [sum(weighted_flops(inner, target) for inner in body.eqns) for body in bodies(eqn)]
         if rule.form is not Form.SHARD_MAP:
             return flops_of_control(eqn, each)
         lengths = eqn.params["mesh"].shape  # Its body has one device's shapes.
@@ -86,7 +86,7 @@ def _levels(eqn: JaxprEqn, price: Price) -> float:
 
 
 def seconds_of_work(eqn: JaxprEqn, count: float, target: Target) -> float:
-    """How long that much of the equation's `effort` takes, if memory keeps up."""
+    """How long that much of the equation's `weighted_flops` takes, if memory keeps up."""
     if rule_for(eqn).family in (Family.CONTRACTION, Family.FACTORIZATION):
         return count / product_rate(eqn, target)
     return count / target.elementwise_flops
@@ -105,8 +105,8 @@ def unfused_seconds(eqn: JaxprEqn, target: Target) -> float:
     if rule.family is Family.UPDATE:
         # A select needs both the old array and the new one, so the update can't be in place.
         return _SHARE_COPIED * nbytes(eqn.outvars[0]) / target.bandwidth
-    dear = rule.family in (Family.CONTRACTION, Family.FACTORIZATION, Family.SORT)
-    return seconds_of_work(eqn, effort(eqn, target), target) if dear else 0
+    expensive = rule.family in (Family.CONTRACTION, Family.FACTORIZATION, Family.SORT)
+    return seconds_of_work(eqn, weighted_flops(eqn, target), target) if expensive else 0
 
 
 def seconds_of_branch(result_bytes: int, target: Target) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from jaxfuse.ir import flows
+from jaxfuse.ir import axis_rules
 from jaxfuse.ir.rules import Exchange, Family, Form, Kind, Price, Rule, Slope
 
 RULES: dict[str, Rule] = {}
@@ -25,7 +25,7 @@ def _define(names: str, **fields: Any) -> None:
 
 
 # Elementwise. An operand is a scalar, or has the result's rank and on each axis its size or 1.
-_elementwise = partial(_define, flows=flows.aligned)
+_elementwise = partial(_define, axes=axis_rules.aligned)
 _elementwise(
     "copy name pvary stop_gradient", family=Family.IDENTITY, linear=_FIRST, keeps_values=True
 )
@@ -57,57 +57,68 @@ _transcendental(
 
 # Moving elements about.
 _moving = partial(_define, linear=_FIRST, keeps_values=True)
-_moving("reshape", family=Family.RESHAPE, flows=flows.reshape, shape_param=("new_sizes", "result"))
-_moving("squeeze", family=Family.RESHAPE, flows=flows.reshape)
-_moving("transpose", family=Family.RESHAPE, flows=flows.transpose)
-_placement = partial(_define, family=Family.PLACEMENT, flows=flows.aligned, slope=_SMOOTH)
+_moving(
+    "reshape", family=Family.RESHAPE, axes=axis_rules.reshape, shape_param=("new_sizes", "result")
+)
+_moving("squeeze", family=Family.RESHAPE, axes=axis_rules.reshape)
+_moving("transpose", family=Family.RESHAPE, axes=axis_rules.transpose)
+_placement = partial(_define, family=Family.PLACEMENT, axes=axis_rules.aligned, slope=_SMOOTH)
 _placement("sharding_constraint", keeps_values=True)
 _placement("reshard")
 _broadcast = partial(_define, family=Family.BROADCAST, shape_param=("shape", "result"))
-_broadcast("broadcast_in_dim", flows=flows.broadcast, linear=_FIRST, keeps_values=True)
-_broadcast("iota", flows=flows.all_but("dimension"), indexed=flows.counted)
+_broadcast("broadcast_in_dim", axes=axis_rules.broadcast, linear=_FIRST, keeps_values=True)
+_broadcast("iota", axes=axis_rules.all_but("dimension"), indexed=axis_rules.counted)
 _define("broadcast_to empty empty2 iota_2x32_shape zeros_like", family=Family.BROADCAST)
 _indexing = partial(_define, family=Family.INDEXING, linear=_FIRST)
 _indexing(
-    "slice", flows=flows.unchanged, shape_param=("limit_indices", "result"), keeps_values=True
+    "slice", axes=axis_rules.unchanged, shape_param=("limit_indices", "result"), keeps_values=True
 )
-_indexing("dynamic_slice", flows=flows.unchanged, shape_param=("slice_sizes", "result"))
+_indexing("dynamic_slice", axes=axis_rules.unchanged, shape_param=("slice_sizes", "result"))
 _indexing(
-    "gather", flows=flows.gather, indexed=flows.picked, shape_param=("slice_sizes", "operand")
+    "gather",
+    axes=axis_rules.gather,
+    indexed=axis_rules.picked,
+    shape_param=("slice_sizes", "operand"),
 )
-_indexing("rev", flows=flows.all_but("dimensions"), keeps_values=True)
-_indexing("split", flows=flows.all_but("axis"), keeps_values=True)
-_indexing("tile", flows=flows.unchanged)
-_indexing("unstack", flows=flows.reduce)
-_indexing("concatenate", flows=flows.all_but("dimension"), linear=_ALL)
-_indexing("pad", flows=flows.unpadded, linear=_ALL)
-_indexing("stack", flows=flows.stack, linear=_ALL)
-_indexing("bitcast_convert_type", flows=flows.bitcast, linear=None)
+_indexing("rev", axes=axis_rules.all_but("dimensions"), keeps_values=True)
+_indexing("split", axes=axis_rules.all_but("axis"), keeps_values=True)
+_indexing("tile", axes=axis_rules.unchanged)
+_indexing("unstack", axes=axis_rules.reduce)
+_indexing("concatenate", axes=axis_rules.all_but("dimension"), linear=_ALL)
+_indexing("pad", axes=axis_rules.unpadded, linear=_ALL)
+_indexing("stack", axes=axis_rules.stack, linear=_ALL)
+_indexing("bitcast_convert_type", axes=axis_rules.bitcast, linear=None)
 _update = partial(_define, family=Family.UPDATE)
-_update("dynamic_update_slice", flows=flows.unchanged, linear=slice(2))
-_update("scatter scatter-add", flows=flows.scatter, indexed=flows.placed, linear=slice(0, 3, 2))
-_update("scatter-max scatter-min", flows=flows.scatter, indexed=flows.placed, slope=_KINKED)
+_update("dynamic_update_slice", axes=axis_rules.unchanged, linear=slice(2))
+_update(
+    "scatter scatter-add", axes=axis_rules.scatter, indexed=axis_rules.placed, linear=slice(0, 3, 2)
+)
+_update(
+    "scatter-max scatter-min", axes=axis_rules.scatter, indexed=axis_rules.placed, slope=_KINKED
+)
 _update("scatter-mul scatter-sub", slope=_SMOOTH)
 
 # Combining elements.
-_reduction = partial(_define, family=Family.REDUCTION, flows=flows.reduce)
+_reduction = partial(_define, family=Family.REDUCTION, axes=axis_rules.reduce)
 _reduction("reduce_sum", linear=_FIRST)
 _reduction("reduce_prod", slope=_SMOOTH)
 _reduction("reduce_max reduce_min", slope=_KINKED)
 _reduction("argmax argmin reduce_and reduce_or reduce_xor")
 _window = partial(_define, family=Family.WINDOW)
-_cumulative = partial(_window, flows=flows.all_but("axis"), price=Price.CUMULATIVE)
+_cumulative = partial(_window, axes=axis_rules.all_but("axis"), price=Price.CUMULATIVE)
 _cumulative("cumsum", linear=_FIRST)
 _cumulative("cumlogsumexp cumprod", slope=_SMOOTH)
 _cumulative("cummax cummin", slope=_KINKED)
-_window("reduce_window_sum select_and_scatter_add", flows=flows.outside_window, linear=_FIRST)
-_window("reduce_window_max reduce_window_min", flows=flows.outside_window, slope=_KINKED)
+_window("reduce_window_sum select_and_scatter_add", axes=axis_rules.outside_window, linear=_FIRST)
+_window("reduce_window_max reduce_window_min", axes=axis_rules.outside_window, slope=_KINKED)
 _window("reduce reduce_window select_and_gather_add select_and_scatter")
-_define("dot_general", family=Family.CONTRACTION, flows=flows.dot, bilinear=True)
-_define("conv_general_dilated", family=Family.CONTRACTION, flows=flows.convolution, bilinear=True)
+_define("dot_general", family=Family.CONTRACTION, axes=axis_rules.dot, bilinear=True)
+_define(
+    "conv_general_dilated", family=Family.CONTRACTION, axes=axis_rules.convolution, bilinear=True
+)
 _define("fft", family=Family.SORT, price=Price.FOURIER, linear=_FIRST)
-_define("sort", family=Family.SORT, price=Price.SORT, flows=flows.all_but("dimension"))
-_define("top_k", family=Family.SORT, price=Price.SELECTION, flows=flows.top_k)
+_define("sort", family=Family.SORT, price=Price.SORT, axes=axis_rules.all_but("dimension"))
+_define("top_k", family=Family.SORT, price=Price.SELECTION, axes=axis_rules.top_k)
 _factorization = partial(_define, family=Family.FACTORIZATION)
 _factorization("ragged_dot_general", bilinear=True)
 _factorization("""
@@ -118,8 +129,8 @@ _factorization("""
 # Random numbers.
 _define("random_clone random_seed random_unwrap random_wrap", family=Family.KEY)
 _draw = partial(_define, family=Family.DRAW, price=Price.DRAW)
-_draw("random_bits", flows=flows.drawn)
-_draw("threefry2x32", flows=flows.aligned)
+_draw("random_bits", axes=axis_rules.drawn)
+_draw("threefry2x32", axes=axis_rules.aligned)
 _draw("""
     philox2x32 philox4x32 random_fold_in random_gamma random_poisson random_split raw_bits
     rng_bit_generator threefry4x32

@@ -7,7 +7,7 @@ from typing import Literal
 
 from jax.extend.core import JaxprEqn
 
-from jaxfuse.ir.flows import Flow
+from jaxfuse.ir.axis_rules import AxisRule
 
 
 class Kind(enum.Enum):
@@ -43,7 +43,7 @@ class Family(enum.Enum):
     IDENTITY = enum.auto()
     # Elementwise, and cheap enough that XLA repeats it in each reader rather than store the result.
     ARITHMETIC = enum.auto()
-    # Elementwise, and dear.
+    # Elementwise, and expensive.
     TRANSCENDENTAL = enum.auto()
     # Shows the same elements in another shape or order.
     RESHAPE = enum.auto()
@@ -119,7 +119,7 @@ class Rule:
     """All that jaxfuse knows of a primitive. Each default is the cautious answer.
 
     Attributes:
-        flows: Lists the dimensions that pass it unmixed. Without this it is never tiled or repeated.
+        axes: Lists the dimensions that pass it unmixed. Without this it is never tiled or repeated.
         indexed: Lists those that it counts or indexes along. A tile of one must know where it starts.
         shape_param: The parameter that holds a shape, which shrinks with a tile, and whose that is.
         linear: The operands that it is linear in, taken together. If they are zero, so is the result.
@@ -134,8 +134,8 @@ class Rule:
     price: Price = Price.PLAIN
     form: Form | None = None
     exchange: Exchange | None = None
-    flows: Callable[[JaxprEqn], Iterator[Flow]] | None = None
-    indexed: Callable[[JaxprEqn], Iterator[Flow]] | None = None
+    axes: Callable[[JaxprEqn], Iterator[AxisRule]] | None = None
+    indexed: Callable[[JaxprEqn], Iterator[AxisRule]] | None = None
     shape_param: tuple[str, Literal["operand", "result"]] | None = None
     linear: slice | None = None
     rounds: bool = False

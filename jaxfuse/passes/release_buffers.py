@@ -26,7 +26,7 @@ from jaxfuse.ir import (
     primitives,
     variables,
 )
-from jaxfuse.passes.offering import SCHEDULES, Option, Terms, WithPolicy
+from jaxfuse.transforms.offering import SCHEDULES, Option, Terms, WithPolicy
 from jaxfuse.transforms.splicing import Edit, barrier
 
 # A buffer is worth a barrier if it is at least this part of the largest.

@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
-from jaxfuse.analysis.dimensions import primitive_flows
+from jaxfuse.analysis.dimensions import axis_rules_of
 from jaxfuse.arguments import format_bytes
 from jaxfuse.context import Context
 from jaxfuse.ir import (
@@ -34,9 +34,9 @@ from jaxfuse.ir import (
     variables,
     walk,
 )
-from jaxfuse.ir.flows import Flow
+from jaxfuse.ir.axis_rules import AxisRule
 from jaxfuse.ir.loops import Loop
-from jaxfuse.passes.offering import Option, Terms, WithPolicy
+from jaxfuse.transforms.offering import Option, Terms, WithPolicy
 from jaxfuse.transforms.splicing import Edit
 
 _FORCE = 'policy="always" moves it anyway'
@@ -121,20 +121,20 @@ def _rounds_nothing(eqn: JaxprEqn) -> bool:
     return eqn.params["exponent_bits"] >= own.nexp and eqn.params["mantissa_bits"] >= own.nmant
 
 
-def _by_slice(eqn: JaxprEqn) -> Flow | None:
-    """The flow of an elementwise equation's leading axis."""
+def _by_slice(eqn: JaxprEqn) -> AxisRule | None:
+    """The rule of an elementwise equation's leading axis."""
     if eqn.primitive.name not in primitives.ELEMENTWISE or not _jax.is_plain(eqn):
         return None
     if not all(map(is_array, (*eqn.invars, *eqn.outvars))):
         return None
     return next(
-        (flow for flow in primitive_flows(eqn) if flow.results == (0,) and 0 in flow.operands), None
+        (rule for rule in axis_rules_of(eqn) if rule.results == (0,) and 0 in rule.operands), None
     )
 
 
-def _sinking(graph: Graph, loops: dict[int, Loop], nested: bool) -> dict[int, Flow]:
+def _sinking(graph: Graph, loops: dict[int, Loop], nested: bool) -> dict[int, AxisRule]:
     """The equations whose results only loops read, slice by slice, or others of these do."""
-    found: dict[int, Flow] = {}
+    found: dict[int, AxisRule] = {}
 
     def slices(reader: int, var: Var) -> bool:
         if reader in loops:
@@ -147,20 +147,20 @@ def _sinking(graph: Graph, loops: dict[int, Loop], nested: bool) -> dict[int, Fl
         return all(part == 0 for atom, part in parts if atom is var)
 
     for index in reversed(range(max(loops))):
-        if (flow := _by_slice(eqn := graph.eqns[index])) and (
+        if (rule := _by_slice(eqn := graph.eqns[index])) and (
             var := eqn.outvars[0]
         ) not in graph.returned:
             readers = graph.consumers(var)
-            if nested and _sums_narrow_cotangents(eqn, flow):
+            if nested and _sums_narrow_cotangents(eqn, rule):
                 continue
             if readers and all(slices(reader, var) for reader in readers):
-                found[index] = flow
+                found[index] = rule
     return found
 
 
-def _sums_narrow_cotangents(eqn: JaxprEqn, flow: Flow) -> bool:
+def _sums_narrow_cotangents(eqn: JaxprEqn, rule: AxisRule) -> bool:
     """An outer gradient adds up that of a loop's constant trip by trip, in the constant's own type."""
-    wholes = variables(x for x, part in zip(eqn.invars, flow.operands) if part is None)
+    wholes = variables(x for x, part in zip(eqn.invars, rule.operands) if part is None)
     return any(is_inexact(var) and var.aval.dtype.itemsize < 4 for var in wholes)
 
 
@@ -197,13 +197,13 @@ def _cast_of(graph: Graph, stack: Var, widens: bool) -> int | None:
     return readers[0] if widens or nbytes(eqn.outvars[0]) < nbytes(stack) else None
 
 
-def _rebuild(edit: Edit, index: int, before: dict[int, Flow], after: dict[Var, int]) -> None:
+def _rebuild(edit: Edit, index: int, before: dict[int, AxisRule], after: dict[Var, int]) -> None:
     graph, loop = edit.graph, Loop(edit.graph.eqns[index])
     made = {graph.eqns[each].outvars[0] for each in before}
     read = [
         pair
-        for each, flow in before.items()
-        for pair in zip(graph.eqns[each].invars, flow.operands)
+        for each, rule in before.items()
+        for pair in zip(graph.eqns[each].invars, rule.operands)
     ]
     stacks = [
         var
@@ -227,9 +227,9 @@ def _rebuild(edit: Edit, index: int, before: dict[int, Flow], after: dict[Var, i
                     return shared[atom]
                 return sliced[atom] if atom in made else _pinned(sliced[atom])
 
-            for each, flow in before.items():
+            for each, rule in before.items():
                 eqn = graph.eqns[each]
-                operands = list(map(operand, eqn.invars, flow.operands))
+                operands = list(map(operand, eqn.invars, rule.operands))
                 sliced[eqn.outvars[0]] = _on_a_slice(eqn, operands)
             results = jaxpr_as_fun(loop.view.body)(
                 *consts, *carry, *map(sliced.__getitem__, loop.xs)

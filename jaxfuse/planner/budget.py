@@ -8,7 +8,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxfuse.context import Context, estimate_in, target_of
 from jaxfuse.cost import Estimate, estimate
-from jaxfuse.passes.offering import Option, T, Terms
+from jaxfuse.transforms.offering import Option, T, Terms
 
 # By what part the peak may exceed `jit`'s, and by what part where work is skipped.
 _GROWTH, _GROWTH_IF_SKIPPING = 0.02, 0.15

@@ -8,12 +8,12 @@ from jaxfuse.context import Context, Pass, estimate_in, live_flops, target_of
 from jaxfuse.cost import Estimate
 from jaxfuse.ir import inline_calls
 from jaxfuse.passes import SelectToCond, TileRows
-from jaxfuse.passes.offering import SCHEDULES
-from jaxfuse.passes.recompute import Offload, RecomputeAcross, RecomputeUnrolled, SegmentLoops
-from jaxfuse.passes.tile_rows.margins import CutMarginsFirst
-from jaxfuse.passes.tile_rows.regions import TileRegions
 from jaxfuse.planner.search import plan
 from jaxfuse.rewritten import Rewritten
+from jaxfuse.transforms.offering import SCHEDULES
+from jaxfuse.transforms.recompute import Offload, RecomputeAcross, RecomputeUnrolled, SegmentLoops
+from jaxfuse.transforms.tile_rows.margins import CutMarginsFirst
+from jaxfuse.transforms.tile_rows.regions import TileRegions
 
 # A tile's own residuals take about so many times its largest value. Redoing them gains nothing.
 _BUFFERS_OF_A_TILE = 8

@@ -18,11 +18,11 @@ from jaxfuse.cost import Estimate
 from jaxfuse.ir import inline_calls, user_line
 from jaxfuse.ir.limits import out_of_reach
 from jaxfuse.passes import default_passes
-from jaxfuse.passes.offering import Offering, Option, Rewrite
 from jaxfuse.planner.budget import Budget
 from jaxfuse.planner.checks import check_rewrite, contained
 from jaxfuse.rewritten import Rewritten
 from jaxfuse.transforms.convolutions import with_fast_convolutions
+from jaxfuse.transforms.offering import Offering, Option, Rewrite
 
 # Each version costs the later passes another walk over the program, and so does each part.
 _MOST_VERSIONS, _MOST_PARTS = 2, 8

@@ -13,8 +13,8 @@ from jaxfuse import _jax
 from jaxfuse.context import target_of
 from jaxfuse.ir import Form, form_of, walk
 from jaxfuse.passes import ChainUpdates, ReleaseBuffers, TileRows
-from jaxfuse.passes.recompute import MOST_EFFORT
 from jaxfuse.planner.recipes import Recipe, Recipes
+from jaxfuse.transforms.recompute import MOST_EFFORT
 
 _STEPS_PER_EFFORT = 4
 # A variant is kept only if it takes the estimate down to this part.

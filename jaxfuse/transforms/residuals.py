@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 from jaxfuse.analysis import purity
 from jaxfuse.analysis.ties import Run, Ties
 from jaxfuse.cost import Target
-from jaxfuse.cost.work import effort
+from jaxfuse.cost.work import weighted_flops
 from jaxfuse.ir import (
     Graph,
     bodies,
@@ -47,7 +47,7 @@ def can_repeat(eqn: JaxprEqn) -> bool:
         return repeats and purity.is_pure_and_local(eqn, rules=True)
     if purity.has_checked_key(eqn):
         return False
-    return (rule_for(eqn).flows is not None or name in _WITHOUT_FLOWS) and purity.is_pure_and_local(
+    return (rule_for(eqn).axes is not None or name in _WITHOUT_FLOWS) and purity.is_pure_and_local(
         eqn
     )
 
@@ -73,11 +73,11 @@ def cheapest_cut(
         if can_repeat(graph.eqns[index]) and not any(v in pinned for v in graph.eqns[index].outvars)
     }
     is_remade = lambda i: i in allowed and not any(var in free for var in graph.eqns[i].outvars)
-    efforts = {index: effort(graph.eqns[index], target) for index in allowed}
+    work = {index: weighted_flops(graph.eqns[index], target) for index in allowed}
     together: set[tuple[int, int]] = set()
     for attempt in itertools.count():
         cut = _minimum_cut(
-            graph, {i: efforts[i] for i in sorted(allowed)}, needed, flops_per_byte, free, together
+            graph, {i: work[i] for i in sorted(allowed)}, needed, flops_per_byte, free, together
         )
         if not (broken := list(ties.broken_by(Run.of(graph, cut.repeated, needed, region)))):
             break
@@ -107,7 +107,7 @@ def _minimum_cut(
 ) -> Cut:
     """The repeated equations lie on the sink's side. Of each pair, the second needs the first.
 
-    `repeatable` has the effort of each equation that may be repeated.
+    `repeatable` has the weighted_flops of each equation that may be repeated.
     """
     values = variables([*needed, *(atom for i in repeatable for atom in graph.eqns[i].invars)])
     source, sink = 0, 1
@@ -147,6 +147,6 @@ def _source_side(
     starts, ends = np.array([*capacities], np.int32).reshape(-1, 2).T
     weights = np.array([*capacities.values()], np.int32)
     network = sparse.csr_array((weights, (starts, ends)), shape=(nodes, nodes))
-    unused = network.astype(np.int64) - maximum_flow(network, 0, 1).flow
+    unused = network.astype(np.int64) - maximum_flow(network, 0, 1).rule
     unused.eliminate_zeros()
     return set(breadth_first_order(unused, 0, return_predecessors=False).tolist())

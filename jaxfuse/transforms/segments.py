@@ -13,33 +13,33 @@ from jaxfuse import _jax
 from jaxfuse._jax.casts import zeros
 from jaxfuse.ir import nbytes
 from jaxfuse.ir.loops import Loop
-from jaxfuse.transforms.handovers import Handover
+from jaxfuse.transforms.scan_residuals import ScanResiduals
 from jaxfuse.transforms.splicing import Edit
 from jaxfuse.transforms.tiles import Tile
 
 
-def segment_steps(handover: Handover) -> int:
+def segment_steps(stacks: ScanResiduals) -> int:
     """The length at which a carry for each segment and the residuals of one take the least."""
-    writer, _ = handover.loops
+    writer, _ = stacks.loops
     carry, length = max(sum(map(nbytes, writer.carry)), 1), writer.length
-    best = round(length * math.sqrt(carry / max(handover.nbytes, 1)))
+    best = round(length * math.sqrt(carry / max(stacks.nbytes, 1)))
     best = min(max(best, math.isqrt(length) // 4, 1), length)
     # Steps left over need another copy of both loops.
     even = (n for n in range(math.ceil(best / 1.5), int(best * 1.5) + 1) if length % n == 0)
     return min(even, key=lambda n: abs(n - best), default=best)
 
 
-def segmented_bytes(handover: Handover, steps: int) -> int:
-    writer, _ = handover.loops
+def segmented_bytes(stacks: ScanResiduals, steps: int) -> int:
+    writer, _ = stacks.loops
     carries = math.ceil(writer.length / steps) * sum(map(nbytes, writer.carry))
-    return carries + handover.nbytes * steps // writer.length
+    return carries + stacks.nbytes * steps // writer.length
 
 
-def in_segments(handover: Handover, steps: int) -> ClosedJaxpr:
+def in_segments(stacks: ScanResiduals, steps: int) -> ClosedJaxpr:
     """The writer stores only the carry that each segment starts with, and the reader redoes it."""
-    (writer, reader), edit = handover.loops, Edit(handover.graph)
-    kept = [y for y in writer.ys if y not in handover.residuals]
-    forward, again = _stacking(writer, kept), _stacking(writer, [*handover.residuals])
+    (writer, reader), edit = stacks.loops, Edit(stacks.graph)
+    kept = [y for y in writer.ys if y not in stacks.residuals]
+    forward, again = _stacking(writer, kept), _stacking(writer, [*stacks.residuals])
     has_rest = bool(writer.length % steps)
 
     def write(*operands: Any) -> list[Any]:
@@ -52,11 +52,11 @@ def in_segments(handover: Handover, steps: int) -> ClosedJaxpr:
         final, ys, starts = _each_segment(writer, steps, segment, init, kept, (None, None))
         return [*final, *ys, *jax.tree.leaves(starts)]
 
-    results = edit.emit(write, writer.eqn.invars, handover.writer)
-    edit.remove([handover.writer])
+    results = edit.emit(write, writer.eqn.invars, stacks.writer)
+    edit.remove([stacks.writer])
     edit.substitute(dict(zip([*writer.final, *kept], results)))
     stored = results[len(writer.final) + len(kept) :]
-    is_residual = [isinstance(x, Var) and x in handover.residuals for x in reader.xs]
+    is_residual = [isinstance(x, Var) and x in stacks.residuals for x in reader.xs]
     others = [x for x, dropped in zip(reader.xs, is_residual) if not dropped]
     groups = [writer.consts, writer.xs, stored, reader.consts, reader.init, others]
 
@@ -66,7 +66,7 @@ def in_segments(handover: Handover, steps: int) -> ClosedJaxpr:
 
         def segment(tile: Tile, carry: list[Any], start: list[Any]) -> tuple[Any, Any, Any]:
             _, made = _run(writer, again, tile, fixed, start, [tile.take(x, 0) for x in given])
-            redone, own = dict(zip(handover.residuals, made)), (tile.take(x, 0) for x in xs)
+            redone, own = dict(zip(stacks.residuals, made)), (tile.take(x, 0) for x in xs)
             rows = [
                 redone[x] if dropped else next(own) for x, dropped in zip(reader.xs, is_residual)
             ]
@@ -77,7 +77,7 @@ def in_segments(handover: Handover, steps: int) -> ClosedJaxpr:
         final, ys, _ = _each_segment(reader, steps, segment, init, reader.ys, extras)
         return [*final, *ys]
 
-    edit.replace([handover.reader], read, [a for g in groups for a in g], reader.eqn.outvars)
+    edit.replace([stacks.reader], read, [a for g in groups for a in g], reader.eqn.outvars)
     return edit.finish()
 
 

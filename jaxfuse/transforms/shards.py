@@ -14,9 +14,9 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxfuse import _jax
 from jaxfuse._jax import AxisName
 from jaxfuse.analysis.shardings import partitions_of, spec_of, without
-from jaxfuse.analysis.stretches import Stretch
+from jaxfuse.analysis.tile_loops import Stretch
 from jaxfuse.ir import holds, inline_calls
-from jaxfuse.ir.flows import Part, Partial
+from jaxfuse.ir.axis_rules import Part, Partial
 from jaxfuse.transforms.splicing import FlatFunction
 from jaxfuse.transforms.tiles import Tile, inputs_of, restated
 
@@ -55,7 +55,7 @@ class Split:
 
 
 def runs_in_shard(stretch: Stretch) -> bool:
-    return not any(holds(stretch.graph.eqns[index], _NAME_THE_MESH) for index in stretch.flows)
+    return not any(holds(stretch.graph.eqns[index], _NAME_THE_MESH) for index in stretch.rules)
 
 
 def shard_by_shard(
@@ -97,7 +97,7 @@ def shard_by_shard(
 
     def travelling(share: Any, var: Var) -> Any:
         """A share travels in the type of the whole, as under `jit`, unless a body rounded later."""
-        is_from_body = stretch.flows[stretch.graph.producer[var]].inner
+        is_from_body = stretch.rules[stretch.graph.producer[var]].inner
         return share if is_from_body else share.astype(var.aval.dtype)
 
     def local(starts: Any, *operands: Any) -> list[Any]:

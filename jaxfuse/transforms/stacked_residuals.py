@@ -18,8 +18,8 @@ from jaxfuse.ir import (
     variables,
 )
 from jaxfuse.ir.loops import Loop
-from jaxfuse.transforms.handovers import Handover
 from jaxfuse.transforms.residuals import Cut, cheapest_cut
+from jaxfuse.transforms.scan_residuals import ScanResiduals
 from jaxfuse.transforms.splicing import Edit, as_function
 
 
@@ -39,10 +39,10 @@ class StackedResiduals:
 
 
 def plan_stacked(
-    handover: Handover, target: Target, flops_per_byte: float
+    stacks: ScanResiduals, target: Target, flops_per_byte: float
 ) -> StackedResiduals | None:
     """How to stack fewer bytes, if that can be done at this price."""
-    earlier, later = handover.loops
+    earlier, later = stacks.loops
     read_by_checkpoint = {
         var
         for eqn in later.body.eqns
@@ -52,7 +52,7 @@ def plan_stacked(
     inside = later.split_inputs(later.body.invars)[2]
     # What the user's own checkpoint chose to save stays saved.
     chosen = set(variables(x for x, var in zip(later.xs, inside) if var in read_by_checkpoint))
-    residuals = {y: var for y, var in handover.residuals.items() if y not in chosen}
+    residuals = {y: var for y, var in stacks.residuals.items() if y not in chosen}
     if not residuals:
         return None
     body = earlier.body
@@ -60,14 +60,14 @@ def plan_stacked(
     consts, _, xs = earlier.split_inputs(body.invars)
     kept = variables(var for y, var in named if y not in residuals)
     needed, free = variables(residuals.values()), {*consts, *xs, *kept}
-    ties = Ties.across(handover.graph, handover.writer, handover.reader)
+    ties = Ties.across(stacks.graph, stacks.writer, stacks.reader)
     cut = cheapest_cut(ties, target, range(len(body.eqns)), needed, flops_per_byte, free)
     stacked = [var for var in cut.stored if var not in {*consts, *xs}]
     stored = sum(nbytes(var) for var in stacked if var not in free)
     if (freed := (sum(map(nbytes, needed)) - stored) * later.length) <= 0:
         return None
     work = sum(flops(body.eqns[index]) for index in cut.repeated) * later.length
-    places = handover.writer, handover.reader
+    places = stacks.writer, stacks.reader
     return StackedResiduals(*places, residuals, body, cut, stacked, freed, work)
 
 

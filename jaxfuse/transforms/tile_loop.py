@@ -10,7 +10,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxfuse import _jax
 from jaxfuse._jax.casts import cast_like
-from jaxfuse.analysis.stretches import Stretch
+from jaxfuse.analysis.tile_loops import Stretch
 from jaxfuse.ir import inline_calls
 from jaxfuse.transforms.splicing import FlatFunction
 from jaxfuse.transforms.tiles import Tile, empty_total, inputs_of

@@ -16,9 +16,9 @@ from jaxfuse import _jax
 from jaxfuse._jax import Atom
 from jaxfuse._jax.casts import cast_like, retype, vary, zeros
 from jaxfuse.analysis import purity
-from jaxfuse.analysis.rows import shifted
+from jaxfuse.analysis.axes import shifted
 from jaxfuse.analysis.shardings import spec_of, without
-from jaxfuse.analysis.stretches import Stretch, accumulator_dtype
+from jaxfuse.analysis.tile_loops import Stretch, accumulator_dtype
 from jaxfuse.ir import (
     Control,
     Form,
@@ -31,7 +31,7 @@ from jaxfuse.ir import (
     primitives,
     rule_for,
 )
-from jaxfuse.ir.flows import Flow, Part, Partial
+from jaxfuse.ir.axis_rules import AxisRule, Part, Partial
 from jaxfuse.ir.source import is_library_function
 from jaxfuse.transforms.sums import cast, widened, with_wide_shares
 from jaxfuse.transforms.switch import switch, switch_p
@@ -94,10 +94,10 @@ class Tile:
         """
         values: _Values = dict(zip(stretch.inputs, operands, strict=True))
         outputs = set(stretch.outputs)
-        for index in sorted(stretch.flows):
+        for index in sorted(stretch.rules):
             eqn = stretch.graph.eqns[index]
             readers = [i for var in eqn.outvars for i in stretch.graph.consumers(var)]
-            self._apply(eqn, stretch.flows[index], values, stretch.flows.keys().isdisjoint(readers))
+            self._apply(eqn, stretch.rules[index], values, stretch.rules.keys().isdisjoint(readers))
             yield from (values[var, stretch.parts[var]] for var in eqn.outvars if var in outputs)
 
     def _read(self, values: _Values, atom: Atom, part: Part) -> Any:
@@ -115,27 +115,27 @@ class Tile:
     def _constant(self, value: Any) -> Any:
         return _jax.off_mesh(value) if self.is_shard else value
 
-    def _apply(self, eqn: JaxprEqn, flow: Flow, values: _Values, widen: bool = False) -> None:
+    def _apply(self, eqn: JaxprEqn, rule: AxisRule, values: _Values, widen: bool = False) -> None:
         tile = dataclasses.replace(self, in_loop=True) if form_of(eqn) is Form.SCAN else self
-        operands = [tile._read(values, atom, part) for atom, part in zip(eqn.invars, flow.operands)]
+        operands = [tile._read(values, atom, part) for atom, part in zip(eqn.invars, rule.operands)]
         mesh = jax.sharding.get_abstract_mesh()
         with _jax.context_of(eqn, mesh if self.is_shard else None):
-            if flow.inner:
-                results = tile._call(eqn, flow, operands)
-            elif {*flow.operands} == {Partial.SUM}:
+            if rule.inner:
+                results = tile._call(eqn, rule, operands)
+            elif {*rule.operands} == {Partial.SUM}:
                 results = self._on_shares(eqn, operands)
             elif self.is_shard and eqn.primitive.name in primitives.PLACEMENTS:
                 results = [_placed_in_shard(eqn, *operands)]
-            elif flow.positional:
-                results = [self._positional(eqn, flow, operands)]
+            elif rule.positional:
+                results = [self._positional(eqn, rule, operands)]
             else:
-                params = self._resized_params(eqn, flow)
-                if flow.operands[:1] == (Partial.SUM,):  # A scatter takes its own type only.
+                params = self._resized_params(eqn, rule)
+                if rule.operands[:1] == (Partial.SUM,):  # A scatter takes its own type only.
                     operands[0] = cast(operands[0], eqn.invars[0].aval.dtype)
-                if widen and flow.results == (Partial.SUM,):
+                if widen and rule.results == (Partial.SUM,):
                     widen_sum(eqn, operands, params)
                 results = _jax.bind(eqn, operands, **params)
-        values.update(zip(zip(eqn.outvars, flow.results), results))
+        values.update(zip(zip(eqn.outvars, rule.results), results))
 
     def _on_shares(self, eqn: JaxprEqn, shares: Sequence[Any]) -> Sequence[Any]:
         shares = with_wide_shares(eqn, shares)
@@ -143,23 +143,23 @@ class Tile:
             return shares
         return _jax.bind(eqn, shares, **self._resized_params(eqn, self._whole(eqn)))
 
-    def _positional(self, eqn: JaxprEqn, flow: Flow, operands: Sequence[Any]) -> Any:
-        pairs = zip((*eqn.invars, *eqn.outvars), (*flow.operands, *flow.results))
+    def _positional(self, eqn: JaxprEqn, rule: AxisRule, operands: Sequence[Any]) -> Any:
+        pairs = zip((*eqn.invars, *eqn.outvars), (*rule.operands, *rule.results))
         axis, length = next((p, atom.aval.shape[p]) for atom, p in pairs if isinstance(p, int))
         span = length // self.rows
         window = Window(axis, self.start * span, self.size * span)
-        return in_window(eqn, window, operands, self._resized_params(eqn, flow))
+        return in_window(eqn, window, operands, self._resized_params(eqn, rule))
 
-    def _resized_params(self, eqn: JaxprEqn, flow: Flow) -> dict[str, Any]:
+    def _resized_params(self, eqn: JaxprEqn, rule: AxisRule) -> dict[str, Any]:
         params: dict[str, Any] = {}
         if self.is_shard:
             names = (name for name in ("sharding", "out_sharding") if name in eqn.params)
             params = {name: _in_shard(eqn.params[name]) for name in names}
         if sized := rule_for(eqn).shape_param:
             name, whose = sized
-            axis = flow.results[0] if whose == "result" else flow.operands[0]
+            axis = rule.results[0] if whose == "result" else rule.operands[0]
             numbers = eqn.params.get("dimension_numbers")
-            picks = flow.positional and whose == "operand"  # Its slices have size 1 there.
+            picks = rule.positional and whose == "operand"  # Its slices have size 1 there.
             picks = picks or axis in getattr(numbers, "operand_batching_dims", ())
             if isinstance(axis, int) and not picks:
                 sizes = list(eqn.params[name])
@@ -167,15 +167,15 @@ class Tile:
                 params[name] = tuple(sizes)
         return params
 
-    def _call(self, eqn: JaxprEqn, flow: Flow, operands: list[Any]) -> Sequence[Any]:
+    def _call(self, eqn: JaxprEqn, rule: AxisRule, operands: list[Any]) -> Sequence[Any]:
         view = control(eqn)
-        inner = [(_traced_to(body, eqn), flows) for body, flows in zip(bodies(eqn), flow.inner)]
+        inner = [(_traced_to(body, eqn), rules) for body, rules in zip(bodies(eqn), rule.inner)]
         if view.form is Form.SCAN:
-            return self._scan(view, flow, operands)
-        given = view.inputs(flow.operands)
-        funs = [functools.partial(self._run_body, *each, given, flow.results) for each in inner]
+            return self._scan(view, rule, operands)
+        given = view.inputs(rule.operands)
+        funs = [functools.partial(self._run_body, *each, given, rule.results) for each in inner]
         if len(funs) > 1:  # Branches must agree in their types.
-            funs = [functools.partial(_with_wide_sums, fun, flow.results) for fun in funs]
+            funs = [functools.partial(_with_wide_sums, fun, rule.results) for fun in funs]
         if eqn.primitive is switch_p:
             return switch(operands[0], funs, operands[1:], eqn.params["derivative"])
         if view.form is Form.COND:
@@ -184,18 +184,18 @@ class Tile:
             return _jax.remat_like(eqn, funs[0], operands)
         return funs[0](*operands)  # Without its custom rule: see `derivatives_differ`.
 
-    def _scan(self, loop: Control, flow: Flow, operands: list[Any]) -> list[Any]:
-        given = [shifted(p, -loop.is_stacked_input(at)) for at, p in enumerate(flow.operands)]
-        wanted = [shifted(p, -loop.is_stacked_result(at)) for at, p in enumerate(flow.results)]
+    def _scan(self, loop: Control, rule: AxisRule, operands: list[Any]) -> list[Any]:
+        given = [shifted(p, -loop.is_stacked_input(at)) for at, p in enumerate(rule.operands)]
+        wanted = [shifted(p, -loop.is_stacked_result(at)) for at, p in enumerate(rule.results)]
         consts, init, stacks = loop.split_inputs(operands)
-        init = _widened_sums(init, flow.results)
+        init = _widened_sums(init, rule.results)
 
         def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
             args = (*consts, *carry, *xs)
             carry, ys = loop.split_results(
-                self._run_body(loop.body, flow.inner[0], given, wanted, *args)
+                self._run_body(loop.body, rule.inner[0], given, wanted, *args)
             )
-            return _widened_sums(carry, flow.results), ys
+            return _widened_sums(carry, rule.results), ys
 
         carry, ys = loop.loop_again(step, init, stacks)
         return [*carry, *ys]
@@ -203,7 +203,7 @@ class Tile:
     def _run_body(
         self,
         body: ClosedJaxpr,
-        flows: Mapping[int, Flow],
+        rules: Mapping[int, AxisRule],
         given: Sequence[Part],
         wanted: Sequence[Part],
         *operands: Any,
@@ -212,14 +212,14 @@ class Tile:
         values: _Values = {(var, None): value for var, value in consts}
         values.update(zip(zip(body.jaxpr.invars, given), operands))
         for index, eqn in enumerate(body.eqns):
-            self._apply(eqn, flows.get(index) or self._whole(eqn), values)
+            self._apply(eqn, rules.get(index) or self._whole(eqn), values)
         return [self._read(values, atom, part) for atom, part in zip(body.jaxpr.outvars, wanted)]
 
-    def _whole(self, eqn: JaxprEqn) -> Flow:
+    def _whole(self, eqn: JaxprEqn) -> AxisRule:
         # In a shard, bodies are traced again too, since their types name the outer mesh.
         again = self.is_shard and eqn.primitive.name in primitives.RESIZABLE
-        inner: tuple[dict[int, Flow], ...] = tuple({} for _ in bodies(eqn)) if again else ()
-        return Flow((None,) * len(eqn.invars), (None,) * len(eqn.outvars), inner)
+        inner: tuple[dict[int, AxisRule], ...] = tuple({} for _ in bodies(eqn)) if again else ()
+        return AxisRule((None,) * len(eqn.invars), (None,) * len(eqn.outvars), inner)
 
 
 def _widened_sums(values: Sequence[Any], parts: Sequence[Part]) -> list[Any]:
@@ -317,7 +317,7 @@ def derivatives_differ(stretch: Stretch) -> bool:
 
     They would for a custom rule, which can't be resized, and for ties in a maximum over rows.
     """
-    custom = any(holds(stretch.graph.eqns[i], primitives.CUSTOM_DERIVATIVES) for i in stretch.flows)
+    custom = any(holds(stretch.graph.eqns[i], primitives.CUSTOM_DERIVATIVES) for i in stretch.rules)
     return custom or not {Partial.MAX, Partial.MIN}.isdisjoint(stretch.parts.values())
 
 
@@ -325,7 +325,7 @@ def holds_custom_vjp(stretch: Stretch, *beside: int) -> bool:
     """Whether tiles need a derivative that holds one. JAX fails to batch such a rule."""
     if not derivatives_differ(stretch):
         return False
-    eqns = [stretch.graph.eqns[index] for index in (*stretch.flows, *beside)]
+    eqns = [stretch.graph.eqns[index] for index in (*stretch.rules, *beside)]
     inner = (each for eqn in eqns for each in purity.contents(eqn, rules=True))
     return any(eqn.primitive.name in primitives.CUSTOM_VJPS for eqn in inner)
 

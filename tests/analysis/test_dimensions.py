@@ -1,4 +1,4 @@
-"""Every flow that a rule claims is checked by running it: tiles must add up to the whole."""
+"""Every axis rule is checked by running it: tiles must add up to the whole."""
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,11 @@ from helpers import assert_same, normal
 from jax import lax
 
 from jaxfuse import _jax
-from jaxfuse.analysis.dimensions import primitive_flows
-from jaxfuse.analysis.rows import Rows, tiled_axes
-from jaxfuse.analysis.stretches import Stretch
+from jaxfuse.analysis.axes import AxisWalk, tiled_axes
+from jaxfuse.analysis.dimensions import axis_rules_of
+from jaxfuse.analysis.tile_loops import Stretch
 from jaxfuse.ir import Graph, inline_calls
-from jaxfuse.ir.flows import Partial
+from jaxfuse.ir.axis_rules import Partial
 from jaxfuse.transforms.tiles import Tile, empty_total
 
 INDICES = np.array([[3, 0], [1, 1], [2, 5], [0, 4]])
@@ -76,7 +76,7 @@ def by_tiles(stretch, values):
 
 
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
-def test_each_flow_reproduces_its_equation(program):
+def test_each_axis_rule_reproduces_its_equation(program):
     def pairs(x):
         jaxpr = inline_calls(jax.make_jaxpr(program)(x))
         graph = Graph(jaxpr)
@@ -84,9 +84,9 @@ def test_each_flow_reproduces_its_equation(program):
         for index, eqn in enumerate(graph.eqns):
             operands = [a.val if hasattr(a, "val") else values[a] for a in eqn.invars]
             values.update(zip(eqn.outvars, _jax.bind(eqn, operands)))
-            for flow in primitive_flows(eqn):
-                if all(var.aval.shape[axis] % 2 == 0 for var, axis in tiled_axes(eqn, flow)):
-                    stretch = Stretch(graph, 2, {index: flow})
+            for rule in axis_rules_of(eqn):
+                if all(var.aval.shape[axis] % 2 == 0 for var, axis in tiled_axes(eqn, rule)):
+                    stretch = Stretch(graph, 2, {index: rule})
                     yield by_tiles(stretch, values), [values[var] for var in stretch.outputs]
 
     checked = jax.jit(lambda x: list(pairs(x)))(normal(4, 6, 2))
@@ -97,8 +97,8 @@ def test_each_flow_reproduces_its_equation(program):
 
 def parts_of_results(fun, *args):
     graph = Graph(inline_calls(jax.make_jaxpr(fun)(*args)))
-    flows = Rows(args[0].shape[0]).spread(graph, [(graph.invars[0], 0)]).flows
-    return [Stretch(graph, 0, flows).parts.get(var, "mixed") for var in graph.outvars]
+    rules = AxisWalk(args[0].shape[0]).spread(graph, [(graph.invars[0], 0)]).rules
+    return [Stretch(graph, 0, rules).parts.get(var, "mixed") for var in graph.outvars]
 
 
 @pytest.mark.parametrize(

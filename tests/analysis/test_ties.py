@@ -8,8 +8,8 @@ from jax import lax
 
 import jaxfuse
 from jaxfuse.ir import walk
-from jaxfuse.passes.recompute import MOST_EFFORT, Recompute, RecomputeAcross, SegmentLoops
-from jaxfuse.passes.tile_rows.regions import TileRegions
+from jaxfuse.transforms.recompute import MOST_EFFORT, Recompute, RecomputeAcross, SegmentLoops
+from jaxfuse.transforms.tile_rows.regions import TileRegions
 
 ROWS = 251
 # Products in tiles of another shape round otherwise.

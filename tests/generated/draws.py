@@ -16,7 +16,7 @@ from generated.scope import PICKS
 from generated.transformations import Fuse, Grad, Scan, Shard, Vmap
 from generated.updates import Train
 from generated.wrappers import Layer
-from jaxfuse.passes.recompute import MOST_EFFORT, Recompute
+from jaxfuse.transforms.recompute import MOST_EFFORT, Recompute
 
 SKIP = jaxfuse.SelectToCond("always")
 # Tables of operations. A program draws from a few, so that those meet often.

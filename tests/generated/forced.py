@@ -3,10 +3,10 @@
 import dataclasses
 
 from jaxfuse.ir import inline_calls, size, walk
-from jaxfuse.passes.tile_rows.regions import TileRegions
-from jaxfuse.transforms.handovers import rewrite_handovers
 from jaxfuse.transforms.residuals import can_repeat
+from jaxfuse.transforms.scan_residuals import rewrite_scan_residuals
 from jaxfuse.transforms.segments import in_segments
+from jaxfuse.transforms.tile_rows.regions import TileRegions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,13 +27,11 @@ class ShortSegments:
     steps: int
 
     def run(self, jaxpr, context):
-        def rewrite(handover, scope):
-            writer, _ = handover.loops
+        def rewrite(stacks, scope):
+            writer, _ = stacks.loops
             return (
-                in_segments(handover, self.steps)
-                if all(map(can_repeat, writer.body.eqns))
-                else None
+                in_segments(stacks, self.steps) if all(map(can_repeat, writer.body.eqns)) else None
             )
 
-        segmented = rewrite_handovers(flat := inline_calls(jaxpr), rewrite, inside=False)
+        segmented = rewrite_scan_residuals(flat := inline_calls(jaxpr), rewrite, inside=False)
         return jaxpr if segmented is flat else segmented

@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 
 import jaxfuse
 from jaxfuse.analysis.propagation import propagate
-from jaxfuse.ir import Family, Form, control, flows, form_of, primitives
+from jaxfuse.ir import Family, Form, axis_rules, control, form_of, primitives
 from jaxfuse.ir.rules import Rule
 
 # Each takes a constant, something to start from, and what steers it or what it scans.
@@ -49,6 +49,6 @@ def test_one_entry_teaches_a_primitive(monkeypatch):
 
     assert not tiled()
     monkeypatch.setitem(
-        primitives.RULES, "double", Rule(family=Family.ARITHMETIC, flows=flows.aligned)
+        primitives.RULES, "double", Rule(family=Family.ARITHMETIC, axes=axis_rules.aligned)
     )
     assert tiled()

@@ -120,6 +120,6 @@ def test_every_elementwise_function_can_be_tiled():
         jaxpr = jax.make_jaxpr(jax.grad(lambda x, fun=fun: fun(x).sum()))(np.ones(4, "f4"))
         leaves = [e for eqn in jaxpr.eqns for e in contents(eqn)]
         opaque = {
-            e.primitive.name for e in leaves if not primitives.rule_for(e).flows
+            e.primitive.name for e in leaves if not primitives.rule_for(e).axes
         } - primitives.HIGHER_ORDER
         assert not opaque, fun

@@ -32,8 +32,8 @@ from jaxfuse.ir import Graph
 from jaxfuse.kernels.build import build
 from jaxfuse.kernels.mosaic import Mosaic
 from jaxfuse.passes.fuse_elementwise import FuseElementwise
-from jaxfuse.passes.fuse_elementwise.buffers import outermost_boundary
-from jaxfuse.passes.fuse_elementwise.planning import plan
+from jaxfuse.transforms.fuse_elementwise.buffers import outermost_boundary
+from jaxfuse.transforms.fuse_elementwise.planning import plan
 
 KERNEL = "elementwise_kernel"
 both_backends = pytest.mark.parametrize("backend", ["mosaic", TRITON])

@@ -9,8 +9,8 @@ from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxfuse
-from jaxfuse.passes.recompute import Offload, SegmentLoops
-from jaxfuse.passes.tile_rows.regions import TileRegions
+from jaxfuse.transforms.recompute import Offload, SegmentLoops
+from jaxfuse.transforms.tile_rows.regions import TileRegions
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 merging = pytest.mark.parametrize(

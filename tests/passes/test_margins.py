@@ -6,7 +6,7 @@ from helpers import equations, matches_jit, messages, normal
 
 import jaxfuse
 from jaxfuse.cost.compiled import temporary_bytes
-from jaxfuse.passes.tile_rows.margins import CutMarginsFirst
+from jaxfuse.transforms.tile_rows.margins import CutMarginsFirst
 
 PASSES = [jaxfuse.TileRows(8)]
 

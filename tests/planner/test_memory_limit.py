@@ -11,8 +11,8 @@ import jaxfuse
 from benchmarks import workloads
 from jaxfuse.cost.compiled import peak_bytes
 from jaxfuse.cost.work import total_flops
-from jaxfuse.passes.recompute import MOST_EFFORT, Recompute
 from jaxfuse.planner.sizes import parse_limit
+from jaxfuse.transforms.recompute import MOST_EFFORT, Recompute
 
 
 def rowwise(x, w):

@@ -12,8 +12,8 @@ from jax import lax
 import jaxfuse
 from benchmarks.experts import llm
 from jaxfuse.cost.traffic import bytes_sent
-from jaxfuse.passes.recompute import MOST_EFFORT, Offload, Recompute
-from jaxfuse.passes.tile_rows.regions import TileRegions
+from jaxfuse.transforms.recompute import MOST_EFFORT, Offload, Recompute
+from jaxfuse.transforms.tile_rows.regions import TileRegions
 
 
 def tiny(name):

@@ -10,8 +10,8 @@ from jax import lax
 
 import jaxfuse
 from jaxfuse.cost.compiled import temporary_bytes
-from jaxfuse.passes.recompute import SegmentLoops
-from jaxfuse.passes.tile_rows.regions import TileRegions
+from jaxfuse.transforms.recompute import SegmentLoops
+from jaxfuse.transforms.tile_rows.regions import TileRegions
 from jaxfuse.transforms.windows import flat_position
 
 PRIME = 251

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from jax.extend.core import Var, jaxpr_as_fun
 
 from jaxfuse.analysis import purity
-from jaxfuse.analysis.dimensions import can_cut, linear_flow
-from jaxfuse.analysis.rows import Axis, Rows, Spread
+from jaxfuse.analysis.axes import Axis, AxisWalk, Spread
+from jaxfuse.analysis.dimensions import can_cut, linear_rule
 from jaxfuse.ir import Form, Graph, bodies, form_of, primitives, variables
-from jaxfuse.ir.flows import Flow, Part, Partial
+from jaxfuse.ir.axis_rules import AxisRule, Part, Partial
 from jaxfuse.transforms.splicing import Edit
 
 
@@ -28,14 +28,14 @@ class Batch:
 
 def follow_batch(graph: Graph, batch: Batch, count: int) -> Spread:
     """Each of the `count` rows is a microbatch, so leaves may have different lengths."""
-    rows, backward = Rows(count, indexed=True), batch.backward(graph)
+    rows, backward = AxisWalk(count, indexed=True), batch.backward(graph)
     seeds: list[Axis] = [(var, 0) for var in batch.leaves]
     spread = rows.spread(graph, seeds)
     while beyond := list(_beyond_mixers(graph, spread, backward, count)):
         seeds += beyond
         spread = rows.spread(graph, seeds)
-    flows = spread.flows | _repeated_whole(graph, spread.flows)
-    return Spread(spread.axes, flows | _merged_shares(graph, flows, backward))
+    rules = spread.rules | _repeated_whole(graph, spread.rules)
+    return Spread(spread.axes, rules | _merged_shares(graph, rules, backward))
 
 
 def with_checkpoint_opened(graph: Graph, spread: Spread) -> Graph:
@@ -47,7 +47,7 @@ def with_checkpoint_opened(graph: Graph, spread: Spread) -> Graph:
     closed = [
         index
         for index, eqn in enumerate(graph.eqns)
-        if form_of(eqn) is Form.CHECKPOINT and index not in spread.flows
+        if form_of(eqn) is Form.CHECKPOINT and index not in spread.rules
         if with_rows.intersection(variables(eqn.invars))
     ]
     if len(closed) != 1:
@@ -61,9 +61,9 @@ def _beyond_mixers(graph: Graph, spread: Spread, backward: set[int], count: int)
     """Examples that were shuffled, joined or put through unknown code can be split again."""
     reached = {var: axis for var, axis in reversed(spread.axes)}
     for index, eqn in enumerate(graph.eqns):
-        flow = spread.flows.get(index)
-        picks = flow and flow.positional and flow.results == (Partial.SUM,)
-        if index in backward or (flow and not picks):
+        rule = spread.rules.get(index)
+        picks = rule and rule.positional and rule.results == (Partial.SUM,)
+        if index in backward or (rule and not picks):
             continue
         for operand in (var for var in variables(eqn.invars) if var in reached):
             axis = reached[operand]
@@ -74,40 +74,42 @@ def _beyond_mixers(graph: Graph, spread: Spread, backward: set[int], count: int)
                     yield var, axis
 
 
-def _parts(graph: Graph, flows: dict[int, Flow]) -> dict[Var, Part]:
-    pairs = (zip(graph.eqns[index].outvars, flow.results) for index, flow in flows.items())
+def _parts(graph: Graph, rules: dict[int, AxisRule]) -> dict[Var, Part]:
+    pairs = (zip(graph.eqns[index].outvars, rule.results) for index, rule in rules.items())
     return {var: part for each in pairs for var, part in each}
 
 
-def _repeated_whole(graph: Graph, flows: dict[int, Flow]) -> dict[int, Flow]:
+def _repeated_whole(graph: Graph, rules: dict[int, AxisRule]) -> dict[int, AxisRule]:
     """Work on what a loop over layers yields beside the rows, such as a key that it carries."""
-    parts, found = _parts(graph, flows), {}
+    parts, found = _parts(graph, rules), {}
     for index, eqn in enumerate(graph.eqns):
         held = {parts[var] for var in variables(eqn.invars) if var in parts}
-        is_simple = index not in flows and held == {None} and not bodies(eqn)
+        is_simple = index not in rules and held == {None} and not bodies(eqn)
         if is_simple and purity.may_run_in_each_tile(eqn) and can_cut(eqn):
-            found[index] = Flow((None,) * len(eqn.invars), (None,) * len(eqn.outvars))
+            found[index] = AxisRule((None,) * len(eqn.invars), (None,) * len(eqn.outvars))
             parts.update(dict.fromkeys(eqn.outvars))
     return found
 
 
-def _merged_shares(graph: Graph, flows: dict[int, Flow], backward: set[int]) -> dict[int, Flow]:
+def _merged_shares(
+    graph: Graph, rules: dict[int, AxisRule], backward: set[int]
+) -> dict[int, AxisRule]:
     """A weight that is used many times has one running sum for its gradient, not one for each use."""
-    shares = {var for var, part in _parts(graph, flows).items() if part is Partial.SUM}
+    shares = {var for var, part in _parts(graph, rules).items() if part is Partial.SUM}
     able, merges = {}, []
-    for index in sorted(backward - flows.keys()):
+    for index in sorted(backward - rules.keys()):
         eqn = graph.eqns[index]
         # Where two read a share, the sum is needed anyway.
         own = [v for v in variables(eqn.invars) if v in shares and len(graph.consumers(v)) == 1]
-        if own and _keeps_digits(graph, index) and (flow := linear_flow(eqn)):
-            able[index] = flow
+        if own and _keeps_digits(graph, index) and (rule := linear_rule(eqn)):
+            able[index] = rule
             shares.update(eqn.outvars)
             merges += [index] * (len(own) > 1)
     needed = set(merges)
     for index in reversed(able):
         if index in needed:
             needed.update(graph.predecessors[index])
-    return {index: flow for index, flow in able.items() if index in needed}
+    return {index: rule for index, rule in able.items() if index in needed}
 
 
 def _keeps_digits(graph: Graph, index: int) -> bool:

@@ -10,9 +10,9 @@ from jax.extend.core import Var
 
 from jaxfuse import _jax
 from jaxfuse._jax.casts import cast_like
-from jaxfuse.analysis.stretches import Stretch, accumulator_dtype
+from jaxfuse.analysis.tile_loops import Stretch, accumulator_dtype
 from jaxfuse.flax.microbatches.schedule import Schedule
-from jaxfuse.ir.flows import Part, Partial
+from jaxfuse.ir.axis_rules import Part, Partial
 from jaxfuse.transforms.shards import COMBINE_SHARDS
 from jaxfuse.transforms.splicing import FlatFunction, as_function, with_derivative_of
 from jaxfuse.transforms.tile_loop import fold_tiles, tile_loop
@@ -42,7 +42,7 @@ def run_schedule(chosen: Schedule, arguments: Sequence[Any], devices: int) -> li
         inputs, outputs = inputs_of(stretch), stretch.outputs
         fun = _on_each_device(stretch) if devices > 1 else tile_loop(stretch, stretch.rows)
         if derivatives_differ(stretch):
-            reference = as_function(stretch.graph, stretch.flows.keys(), inputs, outputs)
+            reference = as_function(stretch.graph, stretch.rules.keys(), inputs, outputs)
             fun = with_derivative_of(reference, fun)
         call(fun, inputs, outputs)
     run_whole(pending)

@@ -12,11 +12,11 @@ from collections.abc import Mapping, Sequence
 from jax.extend.core import Var
 
 from jaxfuse import _jax
-from jaxfuse.analysis.rows import Spread
-from jaxfuse.analysis.stretches import Stretch, stays_in_tile
+from jaxfuse.analysis.axes import Spread
+from jaxfuse.analysis.tile_loops import Stretch, stays_in_tile
 from jaxfuse.flax.microbatches.following import Batch
 from jaxfuse.ir import Graph, bodies, is_inexact, primitives, rule_for
-from jaxfuse.ir.flows import Flow
+from jaxfuse.ir.axis_rules import AxisRule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,19 +47,19 @@ class Schedule:
 
 
 def schedule(graph: Graph, batch: Batch, rows: int, spread: Spread) -> Schedule:
-    flows, backward = spread.flows, batch.backward(graph)
+    rules, backward = spread.rules, batch.backward(graph)
     waits = [
         (before, index)
         for index, earlier in enumerate(graph.predecessors)
         for before in earlier
-        if before in flows and not stays_in_tile(graph, flows, before, index)
+        if before in rules and not stays_in_tile(graph, rules, before, index)
     ]
-    model = _model(graph, batch, flows) | backward
+    model = _model(graph, batch, rules) | backward
     prologue = graph.ancestors(before for before, _ in waits if before not in model)
     waiting = {index for before, index in waits if before in model}
-    tiled = flows.keys() - prologue
+    tiled = rules.keys() - prologue
     first = tiled - graph.descendants(waiting)
-    needed = graph.ancestors(index for index in backward & tiled if _has_rows(flows[index]))
+    needed = graph.ancestors(index for index in backward & tiled if _has_rows(rules[index]))
     groups = [first]
     if turns := waiting & needed:
         held_back = graph.ancestors(turns | _hiding_meetings(graph, turns, backward))
@@ -75,22 +75,22 @@ def schedule(graph: Graph, batch: Batch, rows: int, spread: Spread) -> Schedule:
             if var in graph.returned or not whole.isdisjoint(graph.consumers(var))
         ]
         if outputs:
-            members = _needed_for(graph, flows, outputs, tiled - whole, prologue, kept)
-            stretch = _stretch(graph, rows, flows, members, outputs)
+            members = _needed_for(graph, rules, outputs, tiled - whole, prologue, kept)
+            stretch = _stretch(graph, rows, rules, members, outputs)
             loops.append(Loop(stretch, graph.ancestors(members) & whole))
             kept.update(outputs)
     return Schedule(graph, batch, spread, loops, whole, prologue, turns)
 
 
-def _model(graph: Graph, batch: Batch, flows: Mapping[int, Flow]) -> set[int]:
+def _model(graph: Graph, batch: Batch, rules: Mapping[int, AxisRule]) -> set[int]:
     """What comes after the parameters, or after heavy work on the batch."""
     is_heavy = lambda eqn: eqn.primitive.name in primitives.CONTRACTIONS or bodies(eqn)
     readers = (index for var in batch.params for index in graph.consumers(var))
-    return graph.descendants([*readers, *(i for i in flows if is_heavy(graph.eqns[i]))])
+    return graph.descendants([*readers, *(i for i in rules if is_heavy(graph.eqns[i]))])
 
 
-def _has_rows(flow: Flow) -> bool:
-    return any(isinstance(part, int) for part in (*flow.operands, *flow.results))
+def _has_rows(rule: AxisRule) -> bool:
+    return any(isinstance(part, int) for part in (*rule.operands, *rule.results))
 
 
 def _hiding_meetings(graph: Graph, turns: set[int], backward: set[int]) -> set[int]:
@@ -102,7 +102,7 @@ def _hiding_meetings(graph: Graph, turns: set[int], backward: set[int]) -> set[i
 
 def _needed_for(
     graph: Graph,
-    flows: Mapping[int, Flow],
+    rules: Mapping[int, AxisRule],
     outputs: Sequence[Var],
     tiled: set[int],
     prologue: set[int],
@@ -120,15 +120,15 @@ def _needed_for(
         if index in tiled or (
             index in prologue
             and is_exact
-            and all(stays_in_tile(graph, flows, index, reader) for reader in readers)
+            and all(stays_in_tile(graph, rules, index, reader) for reader in readers)
         ):
             members.add(index)
     return sorted(members)
 
 
 def _stretch(
-    graph: Graph, rows: int, flows: Mapping[int, Flow], members: list[int], outputs: list[Var]
+    graph: Graph, rows: int, rules: Mapping[int, AxisRule], members: list[int], outputs: list[Var]
 ) -> Stretch:
     eqns = [graph.eqns[index] for index in members]
     own = Graph(_jax.detached(graph.jaxpr, eqns, graph.inputs_of(members), outputs))
-    return Stretch(own, rows, {at: flows[index] for at, index in enumerate(members)})
+    return Stretch(own, rows, {at: rules[index] for at, index in enumerate(members)})

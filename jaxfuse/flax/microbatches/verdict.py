@@ -9,7 +9,7 @@ from jaxfuse.analysis import purity
 from jaxfuse.context import Finding
 from jaxfuse.flax.microbatches.schedule import Schedule
 from jaxfuse.ir import nbytes, rule_for, user_line, variables, with_nested
-from jaxfuse.ir.flows import Partial
+from jaxfuse.ir.axis_rules import Partial
 from jaxfuse.transforms.shards import runs_in_shard
 
 # If more than this part of the activations exists whole, microbatches save too little.
@@ -49,7 +49,7 @@ def _whole_draws(chosen: Schedule) -> Iterator[Finding]:
     """Only where bits are a function of their position can a microbatch make its own."""
     with_rows = {var for var, _ in chosen.spread.axes}
     for index, eqn in enumerate(chosen.graph.eqns):
-        is_whole = eqn.primitive.name == "random_bits" and index not in chosen.spread.flows
+        is_whole = eqn.primitive.name == "random_bits" and index not in chosen.spread.rules
         if is_whole and with_rows.intersection(eqn.outvars):
             message = "random numbers are drawn for the whole batch, and kept"
             hint = "use Threefry keys with jax_threefry_partitionable, or pass weight_fn"
@@ -60,7 +60,7 @@ def _whole_draws(chosen: Schedule) -> Iterator[Finding]:
 def _cause(eqn: JaxprEqn) -> str:
     if effect := purity.impurity(eqn):
         return purity.why_opaque(eqn) or f"{effect.primitive.name} has an effect"
-    if rule_for(eqn).flows or rule_for(eqn).form:
+    if rule_for(eqn).axes or rule_for(eqn).form:
         return f"{eqn.primitive.name} needs all examples at once"
     return f"jaxfuse can't split {eqn.primitive.name} by example"
 
@@ -81,7 +81,7 @@ def _whole_share(chosen: Schedule) -> tuple[float, JaxprEqn | None]:
 
 def _activation_bytes(chosen: Schedule) -> list[int]:
     """For each equation, how much it makes of what grows with the batch."""
-    graph, flows = chosen.graph, chosen.spread.flows
+    graph, rules = chosen.graph, chosen.spread.rules
     activations, backward = {var for var, _ in chosen.spread.axes}, chosen.batch.backward(graph)
     made = []
     for index, eqn in enumerate(graph.eqns):
@@ -89,7 +89,7 @@ def _activation_bytes(chosen: Schedule) -> list[int]:
         if activations.intersection(variables(eqn.invars)):
             inside = [var for each in with_nested(eqn)[1:] for var in each.outvars]
             # Where the rows can't be followed, only the backward pass is taken to sum over them.
-            if index not in flows and index not in backward:
+            if index not in rules and index not in backward:
                 activations.update(eqn.outvars)
         made.append(sum(map(nbytes, [*inside, *activations.intersection(eqn.outvars)])))
     return made
@@ -98,7 +98,7 @@ def _activation_bytes(chosen: Schedule) -> list[int]:
 def _mixer(chosen: Schedule, index: int) -> int:
     """The reduction over the batch that an equation waits for, or else the equation itself."""
     for before in chosen.graph.predecessors[index]:
-        flow = chosen.spread.flows.get(before)
-        if flow and all(isinstance(part, Partial) for part in flow.results):
+        rule = chosen.spread.rules.get(before)
+        if rule and all(isinstance(part, Partial) for part in rule.results):
             return before
     return index

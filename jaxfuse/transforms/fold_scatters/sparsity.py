@@ -1,0 +1,174 @@
+"""Planning: which updates leave a row as it is if no scatter touches it.
+
+A value *vanishes* if all of its untouched rows hold one number, which is 0 or NaN. A scatter into zeros
+does. Scaling keeps that, since 0 times anything is 0 or NaN.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from jaxfuse import _jax
+from jaxfuse._jax import Atom
+from jaxfuse.analysis.numbers import (
+    is_finite,
+    is_nonzero,
+    is_zero,
+    keeps_zero,
+    scalar_behind,
+    uniform_value,
+)
+from jaxfuse.ir import Graph, connected_groups, primitives, size, variables
+from jaxfuse.transforms.fold_scatters.masks import has_one_entry_a_row, is_plain_scatter
+
+_SUMS = frozenset({"add", "add_any", "sub"})
+_EVERY_ROW = "the update changes every row, as momentum and weight decay do"
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseUpdate:
+    """Scatters along `axis` of arrays shaped like `table`, and all that reads them.
+
+    Attributes:
+        vanishing: The equations whose results vanish, the scatters among them, in order.
+        additions: Those that add such a value to another, each with the place of that other.
+        sums: Those that add up all elements of one.
+        stays_zero: Whether no untouched row can become NaN.
+    """
+
+    table: Var
+    axis: int
+    entries: int
+    scatters: Sequence[int]
+    vanishing: Sequence[int]
+    additions: Mapping[int, int]
+    sums: Sequence[int]
+    stays_zero: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocker:
+    table: Var
+    reason: str
+    eqn: JaxprEqn
+
+
+def sparse_updates(graph: Graph) -> Iterator[SparseUpdate | Blocker]:
+    axes: dict[Var, int] = {}
+    for eqn in graph.eqns:
+        if (axis := _vanishes_along(graph, eqn, axes)) is not None:
+            axes[eqn.outvars[0]] = axis
+    neighbours = lambda var: variables(graph.eqns[graph.producer[var]].invars)
+    taken, later = set[int](), graph.descendants(graph.producers(axes))
+    for group in connected_groups(axes, neighbours):
+        plan = _plan(graph, group, axes[group[0]], later)
+        if isinstance(plan, Blocker) or taken.isdisjoint(plan.additions):
+            taken.update(() if isinstance(plan, Blocker) else plan.additions)
+            yield plan
+
+
+def _vanishes_along(graph: Graph, eqn: JaxprEqn, axes: Mapping[Var, int]) -> int | None:
+    known = [axes[var] for var in variables(eqn.invars) if var in axes]
+    vanishes = lambda atom: (isinstance(atom, Var) and atom in axes) or is_zero(graph, atom)
+    if is_plain_scatter(eqn) and not has_one_entry_a_row(eqn):
+        numbers = eqn.params["dimension_numbers"]
+        indexed = numbers.scatter_dims_to_operand_dims
+        by_row = len(indexed) == 1 and indexed[0] in numbers.inserted_window_dims
+        dense = any(isinstance(atom, Var) and atom in axes for atom in eqn.invars[1:])
+        fits = by_row and not dense and vanishes(eqn.invars[0]) and {*known} <= {*indexed}
+        return (
+            indexed[0]
+            if fits and all(map(_is_local_float, (eqn.invars[2], *eqn.outvars)))
+            else None
+        )
+    if len({*known}) != 1 or not _jax.is_plain(eqn) or len(eqn.outvars) != 1:
+        return None
+    shapes = {var.aval.shape for var in variables(eqn.invars) if var in axes}
+    if not _is_local_float(eqn.outvars[0]) or shapes != {eqn.outvars[0].aval.shape}:
+        return None
+    name, others = eqn.primitive.name, [atom for atom in eqn.invars if not vanishes(atom)]
+    is_scalar = lambda atom: scalar_behind(graph, atom) is not None
+    if keeps_zero(eqn) or name in _SUMS or name == "convert_element_type":
+        holds = not others
+    elif name == "mul":
+        holds = all(is_scalar(atom) or is_finite(graph, atom) for atom in others)
+    elif name in ("div", "select_n"):
+        holds = others == [eqn.invars[name == "div"]] and is_scalar(others[0])
+    elif name in ("max", "min"):
+        bounds = [uniform_value(graph, atom) for atom in others]
+        holds = all(x is not None and (x <= 0 if name == "max" else x >= 0) for x in bounds)
+    else:
+        holds = False
+    return known[0] if holds else None
+
+
+def _is_local_float(atom: Atom) -> bool:
+    """Of a type that has NaN and Inf, and that names no mesh axis."""
+    aval = atom.aval
+    placed = any(aval.sharding.spec.partitions) or _jax.varying_axes(aval)
+    return jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize > 1 and not placed
+
+
+def _plan(graph: Graph, group: Sequence[Var], axis: int, later: set[int]) -> SparseUpdate | Blocker:
+    """`later` is all that waits for any value that vanishes."""
+    table, inside, members = group[0], set(group), graph.producers(group)
+    scatters = [index for index in members if graph.eqns[index].primitive.name == "scatter-add"]
+    if not graph.returned.isdisjoint(group):
+        return Blocker(table, "the gradient itself is returned", graph.eqns[scatters[0]])
+    additions, sums = {}, []
+    for index in sorted({i for var in group for i in graph.consumers(var)} - {*members}):
+        eqn = graph.eqns[index]
+        others = [
+            at
+            for at, atom in enumerate(eqn.invars)
+            if not isinstance(atom, Var) or atom not in inside
+        ]
+        if eqn.primitive.name == "reduce_sum" and not eqn.outvars[0].aval.shape:
+            sums.append(index)
+        elif eqn.primitive.name not in _SUMS or not _jax.is_plain(eqn) or len(others) != 1:
+            return Blocker(table, f"{eqn.primitive.name} needs the rows that it doesn't touch", eqn)
+        elif not _is_local_float(eqn.outvars[0]):
+            return Blocker(table, "what it is added to is sharded", eqn)
+        elif _changes_every_row(graph, eqn, others[0], table):
+            return Blocker(table, _EVERY_ROW, eqn)
+        else:
+            additions[index] = others[0]
+    indices = [graph.eqns[index].invars[1] for index in scatters]
+    if scatters[1:] and not later.isdisjoint(graph.producers(indices)):
+        return Blocker(
+            table, "the indices of one scatter depend on another", graph.eqns[scatters[-1]]
+        )
+    stays_zero = all(_makes_no_nan(graph, graph.eqns[index], inside) for index in members)
+    return SparseUpdate(
+        table, axis, sum(map(size, indices)), scatters, members, additions, sums, stays_zero
+    )
+
+
+def _changes_every_row(graph: Graph, eqn: JaxprEqn, place: int, table: Var) -> bool:
+    """Whether the other term is no state or gradient, but what elementwise work makes of a state."""
+    term = eqn.invars[place]
+    if term.aval.shape != table.aval.shape or (eqn.primitive.name == "sub" and place):
+        return True
+    pending, seen = graph.producers([term]), set[int]()
+    while pending:
+        if (index := pending.pop()) in seen or graph.eqns[
+            index
+        ].primitive.name not in primitives.ELEMENTWISE:
+            continue
+        seen.add(index)
+        tables = [
+            var for var in variables(graph.eqns[index].invars) if var.aval.shape == table.aval.shape
+        ]
+        if any(var not in graph.producer for var in tables):
+            return True
+        pending += graph.producers(tables)
+    return False
+
+
+def _makes_no_nan(graph: Graph, eqn: JaxprEqn, inside: set[Var]) -> bool:
+    others = [atom for atom in eqn.invars if not isinstance(atom, Var) or atom not in inside]
+    if eqn.primitive.name == "div":
+        return all(is_nonzero(graph, atom) for atom in others)
+    return eqn.primitive.name != "mul" or all(is_finite(graph, atom) for atom in others)
