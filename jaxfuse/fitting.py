@@ -1,6 +1,7 @@
 """Keeping a call to its `memory_limit`, or to the size of its device."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -11,19 +12,18 @@ from jaxfuse import _jax
 from jaxfuse._jax.dispatch import Call, Program
 from jaxfuse.arguments import format_bytes
 from jaxfuse.context import Context, Finding
-from jaxfuse.cost.compiled import host_bytes
+from jaxfuse.cost.compiled import host_bytes, peak_bytes
 from jaxfuse.cost.compiling import Refusal, compile_or_refusal, spans_processes
 from jaxfuse.donation.aliasing import StateFilter, plan_donation
 from jaxfuse.errors import JaxfuseError, MemoryLimitError
-from jaxfuse.ir.limits import out_of_reach
-from jaxfuse.planner.advice import Advice
+from jaxfuse.passes.settings import shrinker_for
 from jaxfuse.planner.capacity import Room, less_headroom, room_on
-from jaxfuse.planner.choice import Choice, Measured
-from jaxfuse.planner.limit import Fitter, Miss
-from jaxfuse.planner.recipes import Recipes
-from jaxfuse.planner.shrinking import Shrinker
+from jaxfuse.planner.limit import Fit, Fitter, Measured
+from jaxfuse.planner.plan import Rewritten
+from jaxfuse.planner.search import Search
 from jaxfuse.report import build_report
-from jaxfuse.rewritten import Rewritten
+from jaxfuse.report.advice import Advice
+from jaxfuse.transforms.actions import Finder
 
 logger = logging.getLogger("jaxfuse")
 
@@ -33,23 +33,41 @@ _FAR_BELOW = 0.4
 
 @dataclasses.dataclass
 class Fitting:
-    """`program_of` makes a candidate into what `jit` compiles."""
+    """`program_of` makes a rewritten step into what `jit` compiles.
+
+    Attributes:
+        limit: A number, "auto" or "least". With `None` the step is fitted if it `keeps_to_device`.
+    """
 
     call: Call
-    recipes: Recipes
+    search: Search
+    usual: tuple[Finder, ...]
     program_of: Callable[[Rewritten], Program]
+    limit: Any
+    keeps_to_device: bool
     offload: bool
     state_filter: StateFilter | None
     has_compiled: bool = False
 
-    def to_limit(self, limit: Any) -> Choice:
-        name = self.call.name
-        if self._context.nested:
+    @functools.cached_property
+    def room(self) -> Room | None:
+        """What the devices can give, if that matters and can be told."""
+        context = self.search.context
+        matters = self.limit == "auto" or (self.limit is None and self.keeps_to_device)
+        return room_on(context.devices or ()) if matters and not context.nested else None
+
+    def fit(self) -> Fit | None:
+        """`None` if there is no limit, and the step fits as it is or that can't be told."""
+        name, context, limit = self.call.name, self.search.context, self.limit
+        if limit is None:
+            return self._to_device(self.room) if self.room and not self.search.obstacle else None
+        if context.nested:
             raise JaxfuseError(
                 f"memory_limit bounds a whole compiled program, but {name} is called under "
                 "another transformation. Put fuse(memory_limit=...) around the outermost function."
             )
-        if self._has_symbolic_shapes:
+        shapes = (getattr(aval, "shape", ()) for aval in self.call.in_avals)
+        if any(jax.export.is_symbolic_dim(length) for shape in shapes for length in shape):
             raise JaxfuseError(
                 f"memory_limit needs known sizes, but the arguments of {name} have symbolic "
                 "shapes. Give concrete shapes, or leave memory_limit out."
@@ -58,81 +76,62 @@ class Fitting:
             return self._found(self._fitter().least(), "any memory")
         if limit != "auto":
             return self._found(self._fitter().within(limit), f"memory_limit={format_bytes(limit)}")
-        if not (room := room_on(self._context.devices or ())):
+        if not self.room:
             raise JaxfuseError(
                 'memory_limit="auto" needs a device that reports its size, and this '
-                f"{self._context.platform} device doesn't. Give a number, such as "
+                f"{context.platform} device doesn't. Give a number, such as "
                 'memory_limit="16GiB", or "least".'
             )
-        return self._in_pool(self._fitter(), room, less_headroom(room.most))
+        return self._in_pool(self._fitter(), self.room, less_headroom(self.room.most))
 
-    def to_device(self) -> Choice | None:
-        """`None` if the step fits as it is, or if that can't be told."""
-        recipes, context = self.recipes, self._context
-        if context.nested or not (room := room_on(context.devices or ())):
-            return None
-        if self._has_symbolic_shapes or out_of_reach(recipes.start.jaxpr):
-            return None
-        if recipes.estimate(recipes.usual).peak_bytes < _FAR_BELOW * room.most:
+    def keeps(self, rewritten: Rewritten, limit: int) -> bool:
+        return (
+            not isinstance(found := self._compile(rewritten), Refusal)
+            and peak_bytes(found) <= limit
+        )
+
+    def _to_device(self, room: Room) -> Fit | None:
+        if self.search.estimate(self.search.best(self.usual)).peak_bytes < _FAR_BELOW * room.most:
             return None
         if (fitter := self._fitter()).fits_as_it_is(less_headroom(room.most)):
             return None
-        choice = self._in_pool(
-            fitter, room, room.most
-        )  # It may run without headroom, as under jit.
-        if choice.recipe == recipes.usual:
-            return None
-        outcome = choice.rewritten.findings[-1][1][0].message
-        logger.warning("%s wouldn't fit its device, so it is fitted: %s", self.call.name, outcome)
-        return choice
+        fit = self._in_pool(fitter, room, room.most)  # It may run without headroom, as under jit.
+        return None if fit.settings == fit.shrinker.usual else fit
 
-    def _in_pool(self, fitter: Fitter, room: Room, last_resort: int) -> Choice:
+    def _in_pool(self, fitter: Fitter, room: Room, last_resort: int) -> Fit:
         """The pool is sure to be there. What lies beyond it, others may have taken."""
-        found = fitter.within(less_headroom(room.pool))
-        least = found.least if isinstance(found, Miss) else None
-        if isinstance(least, Measured) and least.peak <= last_resort:
-            found = fitter.within(last_resort)
-        return self._found(found, f"the {format_bytes(last_resort)} that its device can give")
-
-    @property
-    def _context(self) -> Context:
-        return self.recipes.context
-
-    @property
-    def _has_symbolic_shapes(self) -> bool:
-        shapes = (getattr(aval, "shape", ()) for aval in self.call.in_avals)
-        return any(jax.export.is_symbolic_dim(length) for shape in shapes for length in shape)
+        fit = fitter.within(less_headroom(room.pool), last_resort)
+        return self._found(fit, f"the {format_bytes(last_resort)} that its device can give")
 
     def _fitter(self) -> Fitter:
-        def compile_(rewritten: Rewritten) -> Any:
-            announce(self.call, rewritten, self._context)
-            self.has_compiled = True
-            compiled = compile_or_refusal(self.call, self.program_of(rewritten))
-            if not isinstance(compiled, Refusal):
-                return _unless_it_pins_too_much(compiled) if self.offload else compiled
-            if spans_processes(self.call):
-                raise JaxfuseError(
-                    f"The compiler ran out of memory on {self.call.name} in process "
-                    f"{jax.process_index()}. The others may not have, so it can't go on to a smaller "
-                    f"program alone. Give all a lower memory_limit. It said: {compiled.message}"
-                )
-            return compiled
+        return Fitter(shrinker_for(self.search, self.usual, self.offload), self._compile)
 
-        return Fitter(Shrinker(self.recipes, self.offload), compile_)
+    def _compile(self, rewritten: Rewritten) -> jax.stages.Compiled | Refusal:
+        announce(self.call, rewritten, self.search.context)
+        self.has_compiled = True
+        compiled = compile_or_refusal(self.call, self.program_of(rewritten))
+        if not isinstance(compiled, Refusal):
+            return _unless_it_pins_too_much(compiled) if self.offload else compiled
+        if spans_processes(self.call):
+            raise JaxfuseError(
+                f"The compiler ran out of memory on {self.call.name} in process "
+                f"{jax.process_index()}. The others may not have, so it can't go on to a smaller "
+                f"program alone. Give all a lower memory_limit. It said: {compiled.message}"
+            )
+        return compiled
 
-    def _found(self, found: Choice | Miss, room: str) -> Choice:
-        if isinstance(found, Choice):
-            return found
-        call, rewritten = self.call, found.smallest.rewritten
+    def _found(self, fit: Fit, room: str) -> Fit:
+        if not fit.is_missed:
+            return fit
+        call, verdict = self.call, f"The step doesn't fit in {room}."
         donatable = plan_donation(call, True, self.state_filter).donated
         state = {at for at, each in enumerate(donatable) if each}
-        advice = Advice(found, call.input_names, state, self.offload).text()
-        verdict = f"The step doesn't fit in {room}."
-        rewritten = rewritten.noting("memory_limit", [Finding("declined", verdict)])
+        offloading = None if self.offload else shrinker_for(self.search, self.usual, offload=True)
+        turns = fit.rewritten.noting([Finding("declined", verdict)]).turns
         raise MemoryLimitError(
-            f"{verdict} {advice}",
-            least_peak=found.least.peak if isinstance(found.least, Measured) else None,
-            report=build_report(call, self.program_of(rewritten), rewritten, self._context),
+            f"{verdict} {Advice(fit, call.input_names, state, offloading).text()}",
+            least_peak=fit.compiled.peak if isinstance(fit.compiled, Measured) else None,
+            report=build_report(call, self.program_of(fit.rewritten), turns, self.search.context),
         )
 
 

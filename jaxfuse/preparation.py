@@ -11,26 +11,31 @@ from jax.sharding import Sharding
 from jaxfuse import _jax
 from jaxfuse._jax import meeting
 from jaxfuse._jax.dispatch import Call, Program
+from jaxfuse.arguments import format_bytes
 from jaxfuse.context import Context, Pass
 from jaxfuse.cost.offline import offline_memory
 from jaxfuse.donation.aliasing import Donation, StateFilter, plan_donation
 from jaxfuse.donation.sharing import SharedBuffers
 from jaxfuse.errors import JaxfuseError, MemoryLimitError
-from jaxfuse.fitting import Fitting, announce
+from jaxfuse.fitting import Fitting, announce, logger
 from jaxfuse.passes import default_passes
-from jaxfuse.planner.choice import Choice
-from jaxfuse.planner.recipes import Recipes
+from jaxfuse.passes.settings import are_built_in, as_finders
+from jaxfuse.planner.cache import Entry, PlanCache
+from jaxfuse.planner.limit import Fit, Measured
+from jaxfuse.planner.plan import Rewritten, Turn, apply
+from jaxfuse.planner.search import Search
 from jaxfuse.report import Report, build_report
 from jaxfuse.report.donating import with_donation_advice
-from jaxfuse.rewritten import Rewritten
+from jaxfuse.report.in_reach import in_reach
 
 
 @dataclasses.dataclass
 class Prepared:
     program: Program
-    rewritten: Rewritten
     context: Context
-    choice: Choice | None  # If it was fitted.
+    rewritten: Rewritten
+    fit: Fit | None = None
+    is_from_cache: bool = False  # Then nobody has asked what the passes declined.
     has_run: bool = False
     needed_copies: bool = False  # On its last call.
 
@@ -86,15 +91,17 @@ class Programs:
 
     def explain(self, call: Call) -> Report:
         try:
-            prepared = self.prepare(call)
+            if (prepared := self.prepare(call)).is_from_cache:
+                with meeting.waiting(False):
+                    prepared = self._rewrite(call, prepared.context, may_be_cached=False)
         except MemoryLimitError as error:
             if self._memory_limit is not None:
                 raise
             # Nobody asked for a limit, and the report is how to learn more.
             return self._advised(error.report, call)
-        in_reach = prepared.choice.in_reach() if prepared.choice else ()
-        parts = prepared.program, prepared.rewritten, prepared.context
-        return self._advised(build_report(call, *parts, in_reach), call)
+        parts = prepared.program, prepared.rewritten.turns, prepared.context
+        others = in_reach(prepared.fit) if prepared.fit else ()
+        return self._advised(build_report(call, *parts, others), call)
 
     def _advised(self, report: Report, call: Call) -> Report:
         if self._donate or _jax.is_nested():
@@ -120,7 +127,7 @@ class Programs:
                 prepared[placement] = self._rewrite(call, context)
         return prepared[placement]
 
-    def _rewrite(self, call: Call, context: Context) -> Prepared:
+    def _rewrite(self, call: Call, context: Context, may_be_cached: bool = True) -> Prepared:
         donation = Donation((False,) * len(call.leaves), {})
         if not context.nested:
             donation = plan_donation(call, not finds_nans() and self._donate, self.state_filter)
@@ -128,24 +135,49 @@ class Programs:
         context = dataclasses.replace(
             context, donated=donation.donated, aliases=donation.aliases, compiler_options=own
         )
-        start = Rewritten(call.program.jaxpr)
-        if donation.findings:
-            start = start.noting("donate", donation.findings)
+        start = [Turn("donate", tuple(donation.findings))] if donation.findings else []
 
         def program_of(rewritten: Rewritten) -> Program:
-            options = {} if context.nested else dict(rewritten.compiler_options)
+            options = {} if context.nested else dict(rewritten.plan.compiler_options)
             options.update(() if _jax.is_staged() else call.program.compiler_options)
             aliases = tuple(donation.aliases.items()) if donation.reordered else ()
-            return Program(rewritten.jaxpr, donation.donated, (*options.items(),), aliases)
+            return Program(
+                rewritten.finished(context), donation.donated, (*options.items(),), aliases
+            )
 
-        recipes = Recipes(start, self._passes, context, self._strict)
-        fitting = Fitting(call, recipes, program_of, self._offload, self.state_filter)
-        choice = None
-        if self._memory_limit is not None:
-            choice = fitting.to_limit(self._memory_limit)
-        elif tuple(self._passes) == default_passes():
-            choice = fitting.to_device()
-        rewritten = choice.rewritten if choice else recipes.rewrite(recipes.usual)
-        if not choice and not fitting.has_compiled:
+        usual, limit = tuple(as_finders(self._passes)), self._memory_limit
+        search = Search(call.program.jaxpr, context, self._strict, start)
+        if not usual and limit is None:
+            plain = Rewritten(search.jaxpr, search.jaxpr, turns=tuple(start))
+            return Prepared(program_of(plain), context, plain)
+        is_default = tuple(self._passes) == default_passes()
+        options = limit, is_default, self._offload, self.state_filter
+        fitting = Fitting(call, search, usual, program_of, *options)
+        cache, cached, fit = None, None, None
+        if may_be_cached and not context.nested and are_built_in(usual):
+            pinned = self._offload and _jax.gpu_allocator().pinned_bytes
+            cache = PlanCache(search.jaxpr, context, usual, limit, fitting.room, pinned)
+        if cache and (entry := cache.read()):
+            cached = _replayed(entry, fitting)
+        if not (rewritten := cached):
+            fit = fitting.fit()
+            rewritten = fit.rewritten if fit else search.best(usual)
+            peak = fit.compiled.peak if fit and isinstance(fit.compiled, Measured) else None
+            entry = Entry(rewritten.plan, peak)
+            if cache and not search.failed:
+                cache.write(entry)
+        if limit is None and entry and entry.peak:
+            message = "%s wouldn't fit its device, so it is fitted, to a peak of %s"
+            logger.warning(message, call.name, format_bytes(entry.peak))
+        if not fitting.has_compiled:
             announce(call, rewritten, context)
-        return Prepared(program_of(rewritten), rewritten, context, choice)
+        return Prepared(program_of(rewritten), context, rewritten, fit, is_from_cache=bool(cached))
+
+
+def _replayed(entry: Entry, fitting: Fitting) -> Rewritten | None:
+    """`None` if the entry is stale: it no longer applies, or the compiler now needs more for it."""
+    try:
+        rewritten = apply(entry.plan, fitting.search.jaxpr, fitting.search.context)
+    except Exception:  # The search meets a rewrite's own fault again, and reports it.
+        return None
+    return rewritten if entry.peak is None or fitting.keeps(rewritten, entry.peak) else None

@@ -25,7 +25,7 @@ from jaxfuse.errors import JaxfuseError
 from jaxfuse.fuse import Fused, fuse
 from jaxfuse.report.text import table
 from jaxfuse.tolerance import first_difference, jitter
-from jaxfuse.transforms.offering import Offering
+from jaxfuse.transforms.actions import Finder
 
 _RUNTIME_ERRORS = jax.errors.JaxRuntimeError, MemoryError
 _ROUNDS = 7
@@ -156,10 +156,11 @@ def _candidates(usual: Sequence[Pass]) -> Iterator[Row]:
     yield Row("defaults", PassList(usual))
     for left_out in usual:
         yield Row(f"no {type(left_out).__name__}", PassList(p for p in usual if p is not left_out))
-    for offering in (each for each in usual if isinstance(each, Offering)):
-        for variant in offering.variants()[:_VARIANTS_OF_A_PASS]:
-            if variant != offering:
-                varied = PassList(variant if each is offering else each for each in usual)
+    finder: Any
+    for finder in (each for each in usual if isinstance(each, Finder)):
+        for variant in finder.variants()[:_VARIANTS_OF_A_PASS]:
+            if variant != finder:
+                varied = PassList(variant if each is finder else each for each in usual)
                 yield Row(_as_code(variant).removeprefix("jaxfuse."), varied)
 
 

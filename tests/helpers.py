@@ -74,7 +74,7 @@ def count(fused, *args, name):
 def findings(fused, *args, kind):
     """What the passes reported as "applied" or as "declined". Compiles nothing."""
     prepared = fused._prepared_for(args)
-    return [f for _, found in prepared.rewritten.findings for f in found if f.kind == kind]
+    return [f for turn in prepared.rewritten.turns for f in turn.findings if f.kind == kind]
 
 
 def messages(fused, *args, kind):

@@ -5,12 +5,12 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
+from generated.forced import Recompute
 from helpers import assert_same, count, matches_jit, messages, normal
 from jax import lax
 
 import jaxfuse
 from jaxfuse import ChainUpdates, ReleaseBuffers, TileRows
-from jaxfuse.transforms.recompute import Recompute
 
 X, W = normal(8, 4), normal(4, 64)
 LAYERS = [normal(4, 4, seed=seed) / 3 for seed in range(3)]
@@ -68,7 +68,7 @@ def test_recomputes_in_a_step_whose_gradients_feed_each_other():
         return jax.grad(deep_loss)(params, x)
 
     args = LAYERS, normal(256, 4)
-    fused = matches_jit(adversarial, *args, passes=[AsOnGpu(Recompute(5))])
+    fused = matches_jit(adversarial, *args, passes=[AsOnGpu(Recompute())])
     assert count(fused, *args, name="optimization_barrier")
 
 
@@ -78,7 +78,7 @@ def test_recomputing_passes_the_checker_of_keys():
             x = jnp.sin(jnp.tanh(x @ w)) * jax.random.normal(own, x.shape)
         return x.sum()
 
-    fused = jaxfuse.fuse(jax.grad(loss), passes=[Recompute(5)], strict=True)
+    fused = jaxfuse.fuse(jax.grad(loss), passes=[Recompute()], strict=True)
     with jax.debug_key_reuse(True):
         assert messages(fused, LAYERS, normal(64, 4), jax.random.key(0), kind="applied")
 

@@ -76,6 +76,7 @@ from jaxfuse._jax.jaxprs import (
 from jaxfuse._jax.releases import CPU_KEEPS_BARRIERS, HAS_MOSAIC_GPU, HAS_TRITON
 from jaxfuse._jax.runtime import (
     OWN_AUTOTUNING,
+    compilation_cache_folder,
     compile_alone,
     distributed_store,
     gpu_allocator,
@@ -106,6 +107,7 @@ __all__ = [
     "close",
     "closed_like",
     "closed_over",
+    "compilation_cache_folder",
     "compile_alone",
     "cond_like",
     "constants_eqn",

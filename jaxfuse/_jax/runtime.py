@@ -4,7 +4,7 @@ import os
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import config, core
+from jax._src import config, core, path
 
 # With these options a process tunes its GPU kernels by itself.
 OWN_AUTOTUNING = {"xla_gpu_shard_autotuning": False}
@@ -75,6 +75,12 @@ def compile_alone(lowered: jax.stages.Lowered, platform: str) -> jax.stages.Comp
     untuned = {"xla_gpu_autotune_level": 0, **OWN_AUTOTUNING}
     with config.share_binary_between_hosts(False):
         return lowered.compile(untuned if platform == "gpu" else None)
+
+
+def compilation_cache_folder() -> Any:
+    """The path of JAX's persistent cache, which may be remote, or `None` if that is off."""
+    folder = config.enable_compilation_cache.value and config.compilation_cache_dir.value
+    return path.Path(folder) if folder else None
 
 
 def distributed_store() -> Any:

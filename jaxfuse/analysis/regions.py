@@ -1,14 +1,14 @@
 """Regions: large values that need never exist whole, since each reader can make its own tile of them.
 
-A region's *sinks* are the equations that read a large value and yield a small one. A *stage* is some
-sinks that can share one loop, with all that they need from the region, which it computes afresh.
+A region's *sinks* are the equations that read a large value and yield a small one. Each of its loops
+does some sinks, and computes afresh all that they need from the region.
 """
 
 import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -17,10 +17,10 @@ from jaxfuse.analysis.axes import Axis, AxisWalk, tiled_axes
 from jaxfuse.analysis.dimensions import axis_rules_of
 from jaxfuse.analysis.inflation import LIGHT, inflated_values
 from jaxfuse.analysis.ties import Run, Tie, Ties
+from jaxfuse.analysis.tile_loops import TileLoop
 from jaxfuse.ir import (
     LOOPS,
     Family,
-    Graph,
     connected_groups,
     form_of,
     is_array,
@@ -29,14 +29,14 @@ from jaxfuse.ir import (
     size,
     variables,
 )
-from jaxfuse.ir.axis_rules import AxisRule, Part
+from jaxfuse.ir.axis_rules import AxisRule
 
 # A value belongs to the region of one that is up to so many times as large.
 _SPAN = 2
 # An inflated value is left outside if a tile reads all of it, and it is so many times smaller.
 NEGLIGIBLE = 256
-# Each stage may repeat all before it, so a region that needs more than these is left whole.
-MOST_STAGES = 4
+# Each loop may repeat all before it, so a region that needs more than these is left whole.
+MOST_LOOPS = 4
 
 # An equation, and the place of one of its rules in their list. With `None` a tile runs all of it.
 Step = tuple[int, int | None]
@@ -59,55 +59,15 @@ class Region:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
-    """One loop over `rows`.
+class RegionLoop(TileLoop):
+    """`awaited` are the sinks of any region that must be done first, as bits."""
 
-    Attributes:
-        steps: The equations of a tile, in order. One may be there with several rules.
-        sinks: Those whose results the loop yields, each with its rule.
-        awaited: The sinks of any region that must be done first, as bits.
-    """
-
-    graph: Graph
     region: Region
-    rows: int
-    steps: Sequence[tuple[int, AxisRule]]
-    sinks: dict[int, AxisRule]
     awaited: int
 
-    @functools.cached_property
-    def inputs(self) -> list[tuple[Var, int | None]]:
-        """What it reads from outside, along an axis or whole."""
-        made, read = set[tuple[Var, Part]](), dict[tuple[Var, int | None], None]()
-        for index, rule in self.steps:
-            eqn = self.graph.eqns[index]
-            read.update((each, None) for each in _demands(eqn, rule) if each not in made)
-            made.update(zip(eqn.outvars, rule.results))
-        return list(read)
-
-    @functools.cached_property
-    def outputs(self) -> dict[Var, Part]:
-        graph = self.graph
-        pairs = (zip(graph.eqns[index].outvars, rule.results) for index, rule in self.sinks.items())
-        results = (pair for each in pairs for pair in each)
-        return {v: part for v, part in results if graph.consumers(v) or v in graph.returned}
-
-    def as_run(self, absent: Collection[int]) -> Run:
-        """`absent` are the equations that run in no place but the region's loops."""
-        made: dict[tuple[Var, Part], int] = {}
-        steps, yields = [], {}
-        for number, (index, rule) in enumerate(self.steps):
-            eqn = self.graph.eqns[index]
-            pairs = zip(eqn.invars, rule.operands)
-            read = [
-                made.get(_demand(*each)) if isinstance(each[0], Var) else None for each in pairs
-            ]
-            steps.append((index, read))
-            made.update(dict.fromkeys(zip(eqn.outvars, rule.results), number))
-            yields.update(
-                dict.fromkeys(eqn.outvars if self.sinks.get(index) is rule else (), number)
-            )
-        return Run(steps, yields, absent)
+    @property
+    def sinks(self) -> set[int]:
+        return set(self.graph.producers(self.yields))
 
 
 class Regions:
@@ -136,27 +96,27 @@ class Regions:
         covered = self._inflated.union(self.graph.returned, *(each.values for each in self.found))
         return all(var in covered for var in self.graph.producer if size(var) == self._elements)
 
-    def stages(self, region: Region, price: Callable[[Stage], float]) -> Sequence[Stage]:
+    def loops(self, region: Region, price: Callable[[RegionLoop], float]) -> Sequence[RegionLoop]:
         """The cheapest loops that do all of the region's sinks, in order. Empty if there are none."""
 
         @functools.cache
-        def cheapest(pending: int, most: int) -> tuple[float, tuple[Stage, ...]]:
+        def cheapest(pending: int, most: int) -> tuple[float, tuple[RegionLoop, ...]]:
             if not pending:
                 return 0, ()
-            plans: list[tuple[float, tuple[Stage, ...]]] = [(math.inf, ())]
-            for cost, stage in priced(pending) if most else ():
+            plans: list[tuple[float, tuple[RegionLoop, ...]]] = [(math.inf, ())]
+            for cost, loop in priced(pending) if most else ():
                 rest, later = cheapest(
-                    pending - sum(map(self.bits.__getitem__, stage.sinks)), most - 1
+                    pending - sum(map(self.bits.__getitem__, loop.sinks)), most - 1
                 )
-                plans.append((cost + rest, (stage, *later)))
+                plans.append((cost + rest, (loop, *later)))
             return min(plans, key=lambda plan: plan[0])
 
         @functools.cache
-        def priced(pending: int) -> list[tuple[float, Stage]]:
-            stages = (self._keeping_ties(region, each, pending) for each in region.dimensions)
-            return [(price(stage), stage) for stage in stages if stage]
+        def priced(pending: int) -> list[tuple[float, RegionLoop]]:
+            loops = (self._keeping_ties(region, each, pending) for each in region.dimensions)
+            return [(price(loop), loop) for loop in loops if loop]
 
-        return cheapest(sum(self.bits[index] for index in region.sinks), MOST_STAGES)[1]
+        return cheapest(sum(self.bits[index] for index in region.sinks), MOST_LOOPS)[1]
 
     def _is_large(self, var: Var) -> bool:
         graph = self.graph
@@ -230,26 +190,30 @@ class Regions:
             self._rules[index] = _repeatable_rules(eqn) if joins else []
         return self._rules[index]
 
-    def _keeping_ties(self, region: Region, dimension: Dimension, pending: int) -> Stage | None:
+    def _keeping_ties(
+        self, region: Region, dimension: Dimension, pending: int
+    ) -> RegionLoop | None:
         """Where a tile would meet what an earlier loop made of its values, it makes that afresh."""
         picks: set[int] = set()
         waiting = {index for index in region.sinks if self.bits[index] & pending}
         absent = waiting.union(self.graph.producers(region.values))
-        while (stage := self._stage(region, dimension, pending, picks)).sinks:
-            run = stage.as_run(absent)
+        while (loop := self._loop(region, dimension, pending, picks)).sinks:
+            run = Run([*zip((index for index, _ in loop.steps), loop.sources)], loop.yields, absent)
             is_alone = len(waiting) == len(region.sinks) and not run.repeats_itself
             if is_alone or not (tie := next(self.ties.broken_by(run), None)):
-                return stage
+                return loop
             self.obstacles[region.largest] = tie
-            if tie.between <= picks or tie.at not in dict(stage.steps):
+            if tie.between <= picks or tie.at not in loop.rules:
                 break
             picks |= tie.between
         return None
 
-    def _stage(self, region: Region, dimension: Dimension, pending: int, picks: set[int]) -> Stage:
+    def _loop(
+        self, region: Region, dimension: Dimension, pending: int, picks: set[int]
+    ) -> RegionLoop:
         """All of the `pending` sinks that one loop along the dimension can do."""
         steps: set[Step] = set()
-        sinks: dict[int, AxisRule] = {}
+        sinks: set[Step] = set()
         awaited = 0
         for index in (each for each in region.sinks if self.bits[each] & pending):
             for number, rule in enumerate(self._rules_of(index)):
@@ -257,13 +221,19 @@ class Regions:
                     continue
                 if needs := self._needs((index, number), region, dimension, pending, picks, steps):
                     steps |= needs
-                    sinks[index] = rule
+                    sinks.add((index, number))
                     awaited |= self._after[index]
                     break
         order = sorted(steps, key=lambda step: (step[0], -1 if step[1] is None else step[1]))
         rules = [(step[0], self._rule(step)) for step in order]
-        own = sum(self.bits[index] for index in sinks)
-        return Stage(self.graph, region, dimension.rows, rules, sinks, awaited & ~own)
+        graph, own = self.graph, sum(self.bits[index] for index, _ in sinks)
+        yields = {
+            var: number
+            for number, step in enumerate(order)
+            for var in (graph.eqns[step[0]].outvars if step in sinks else ())
+            if graph.consumers(var) or var in graph.returned
+        }
+        return RegionLoop(graph, dimension.rows, rules, yields, region, awaited & ~own)
 
     def _rule(self, step: Step) -> AxisRule:
         index, number = step
@@ -324,13 +294,9 @@ class Regions:
 
 
 def _demands(eqn: JaxprEqn, rule: AxisRule) -> Iterator[tuple[Var, int | None]]:
-    pairs = zip(eqn.invars, rule.operands)
-    return (_demand(atom, part) for atom, part in pairs if isinstance(atom, Var))
-
-
-def _demand(var: Var, part: Part) -> tuple[Var, int | None]:
     """A share of a sum can only be had of a whole value here."""
-    return var, part if isinstance(part, int) else None
+    pairs = zip(eqn.invars, rule.operands)
+    return ((x, part if isinstance(part, int) else None) for x, part in pairs if isinstance(x, Var))
 
 
 def _repeatable_rules(eqn: JaxprEqn) -> list[AxisRule]:

@@ -1,54 +1,96 @@
-"""Stretches: equations that can run together, one tile of rows at a time."""
+"""Tile loops: equations that run together, one tile of an axis at a time."""
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
+from jaxfuse._jax import Atom
 from jaxfuse.analysis.axes import supplies
 from jaxfuse.ir import Graph
 from jaxfuse.ir.axis_rules import AxisRule, Part, Partial
 
 
 @dataclasses.dataclass(frozen=True)
-class Stretch:
-    """Equations of which none needs, directly or through others, more than its tile of another."""
+class TileLoop:
+    """Equations of which none needs, directly or through others, more than its tile of another.
+
+    Attributes:
+        rows: The length of the axis that is cut.
+        steps: The position of each equation of a tile, in order. One may recur with another rule.
+        yields: For each value that the loop hands on, the number of the step that makes it.
+    """
 
     graph: Graph
     rows: int
-    rules: Mapping[int, AxisRule]
+    steps: Sequence[tuple[int, AxisRule]]
+    yields: Mapping[Var, int]
+
+    @staticmethod
+    def of(
+        graph: Graph,
+        rows: int,
+        rules: Mapping[int, AxisRule],
+        members: Collection[int] | None = None,
+        outputs: Iterable[Var] | None = None,
+    ) -> "TileLoop":
+        """One that runs each member once, and by default yields all that others read."""
+        order = sorted(rules if members is None else members)
+        numbers = {index: number for number, index in enumerate(order)}
+        outputs = graph.outputs_of(numbers.keys()) if outputs is None else outputs
+        yields = {var: numbers[graph.producer[var]] for var in outputs}
+        return TileLoop(graph, rows, [(index, rules[index]) for index in order], yields)
+
+    @functools.cached_property
+    def rules(self) -> dict[int, AxisRule]:
+        return dict(self.steps)
+
+    @functools.cached_property
+    def sources(self) -> list[list[int | None]]:
+        """For each step and operand, the step that supplies it, if any."""
+        made: dict[tuple[Atom | None, Part], int] = {}
+        sources = []
+        for number, (index, rule) in enumerate(self.steps):
+            eqn = self.graph.eqns[index]
+            read = (
+                (x if isinstance(x, Var) else None, at) for x, at in zip(eqn.invars, rule.operands)
+            )
+            sources.append([made.get((var, part), made.get((var, None))) for var, part in read])
+            made.update(dict.fromkeys(zip(eqn.outvars, rule.results), number))
+        return sources
 
     @functools.cached_property
     def inputs(self) -> list[tuple[Var, int | None]]:
         """Each value from outside, once for each way that it is read: along an axis, or whole."""
         found = (
             (var, part if isinstance(part, int) else None)
-            for index in sorted(self.rules)
-            for var, part in zip(self.graph.eqns[index].invars, self.rules[index].operands)
-            if isinstance(var, Var) and self.graph.producer.get(var) not in self.rules
+            for (index, rule), sources in zip(self.steps, self.sources)
+            for var, part, source in zip(self.graph.eqns[index].invars, rule.operands, sources)
+            if isinstance(var, Var) and source is None
         )
         return list(dict.fromkeys(found))
 
-    @functools.cached_property
-    def outputs(self) -> list[Var]:
-        return self.graph.outputs_of(self.rules.keys())
+    @property
+    def arguments(self) -> list[Var]:
+        return list(dict.fromkeys(var for var, _ in self.inputs))
 
     @functools.cached_property
-    def parts(self) -> dict[Var, Part]:
-        """What a tile holds of each value that the stretch produces."""
-        eqns = self.graph.eqns
-        return {
-            var: part
-            for index in sorted(self.rules)
-            for var, part in zip(eqns[index].outvars, self.rules[index].results)
-        }
+    def outputs(self) -> dict[Var, Part]:
+        """What a tile holds of each value that it yields."""
+        steps = ((var, *self.steps[number]) for var, number in self.yields.items())
+        return {v: rule.results[self.graph.eqns[i].outvars.index(v)] for v, i, rule in steps}
 
-    def restricted_to(self, members: Iterable[int]) -> "Stretch":
-        kept = {index: self.rules[index] for index in sorted(members)}
-        return dataclasses.replace(self, rules=kept)
+    @functools.cached_property
+    def tiled(self) -> list[Var]:
+        """The values that it makes a tile at a time."""
+        made = (zip(self.graph.eqns[index].outvars, rule.results) for index, rule in self.steps)
+        return [var for pairs in made for var, part in pairs if isinstance(part, int)]
+
+    def restricted_to(self, members: Collection[int]) -> "TileLoop":
+        return TileLoop.of(self.graph, self.rows, self.rules, members)
 
 
 def accumulator_dtype(var: Var, part: Part) -> np.dtype:
@@ -78,8 +120,8 @@ def phases(graph: Graph, rules: Mapping[int, AxisRule]) -> list[int]:
     return phase
 
 
-def stretch_around(graph: Graph, rows: int, rules: Mapping[int, AxisRule], seed: int) -> Stretch:
-    """The seed's stretch. It runs as late as it can, so that forward and backward work meet."""
+def loop_around(graph: Graph, rows: int, rules: Mapping[int, AxisRule], seed: int) -> TileLoop:
+    """The seed's loop. It runs as late as it can, so that forward and backward work meet."""
     phase = phases(graph, rules)
     fed = {seed}
     for index in sorted(rules):
@@ -91,7 +133,7 @@ def stretch_around(graph: Graph, rows: int, rules: Mapping[int, AxisRule], seed:
         if seed not in (delayed := _able_to_run_in(graph, rules, phase, later)):
             break
         members = delayed
-    return Stretch(graph, rows, rules).restricted_to(members)
+    return TileLoop.of(graph, rows, rules, members)
 
 
 def _able_to_run_in(
@@ -99,7 +141,7 @@ def _able_to_run_in(
 ) -> set[int]:
     """The equations of one phase, and the earlier ones that can wait for it."""
     members: set[int] = set()
-    # Equations outside the stretch that it waits for. What feeds one of them must stay outside.
+    # Equations outside the loop that it waits for. What feeds one of them must stay outside.
     awaited: set[int] = set()
     for index in reversed(range(max(rules) + 1)):
         inside = [later for later in graph.successors[index] if later in members]

@@ -5,7 +5,7 @@ from jaxfuse.ir.dependencies import Graph, connected_groups, variables
 from jaxfuse.ir.inlining import inline_calls
 from jaxfuse.ir.primitives import is_linear, rule_for
 from jaxfuse.ir.rules import Family, Form, Kind, Price, Slope
-from jaxfuse.ir.scopes import Scope, descend, holds, walk, with_nested
+from jaxfuse.ir.scopes import Scope, Site, descend, holds, walk, with_nested
 from jaxfuse.ir.source import user_line
 from jaxfuse.ir.values import is_array, is_inexact, nbytes, size
 
@@ -18,6 +18,7 @@ __all__ = [
     "Kind",
     "Price",
     "Scope",
+    "Site",
     "Slope",
     "bodies",
     "connected_groups",

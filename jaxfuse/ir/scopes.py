@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator
 
@@ -13,15 +14,23 @@ from jaxfuse.ir.control_flow import bodies, control, form_of
 from jaxfuse.ir.inlining import inline_calls, map_bodies
 from jaxfuse.ir.rules import Form
 
+# Where an equation is, alike in every process: for each equation around it, its position and the
+# number of the body, and then its own position.
+Site = tuple[int, ...]
+
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
     """Where a jaxpr sits: the equations around it, outermost first."""
 
     parents: tuple[JaxprEqn, ...] = ()
+    path: Site = ()
 
-    def enter(self, eqn: JaxprEqn) -> "Scope":
-        return Scope((*self.parents, eqn))
+    def enter(self, eqn: JaxprEqn, position: int, body: int) -> "Scope":
+        return Scope((*self.parents, eqn), (*self.path, position, body))
+
+    def site(self, position: int) -> Site:
+        return *self.path, position
 
     def within(self, *forms: Form) -> bool:
         return any(form_of(eqn) in forms for eqn in self.parents)
@@ -51,9 +60,9 @@ def walk(jaxpr: ClosedJaxpr) -> Iterator[tuple[JaxprEqn, Scope]]:
     pending = [(jaxpr, Scope())]
     while pending:
         body, scope = pending.pop()
-        for eqn in body.eqns:
+        for at, eqn in enumerate(body.eqns):
             yield eqn, scope
-            pending += [(inner, scope.enter(eqn)) for inner in bodies(eqn)]
+            pending += [(inner, scope.enter(eqn, at, n)) for n, inner in enumerate(bodies(eqn))]
 
 
 def with_nested(eqn: JaxprEqn) -> list[JaxprEqn]:
@@ -91,9 +100,11 @@ def rewrite_bodies(
     jaxpr: ClosedJaxpr, scope: Scope, rewrite: Callable[[ClosedJaxpr, Scope], ClosedJaxpr]
 ) -> ClosedJaxpr:
     """One level of `descend`, for a pass that works from the outside in."""
+    places = {id(eqn): (at, itertools.count()) for at, eqn in enumerate(jaxpr.eqns) if form_of(eqn)}
 
     def rewrite_inside(body: ClosedJaxpr, eqn: JaxprEqn) -> ClosedJaxpr:
+        position, numbers = places[id(eqn)]
         with _jax.inside(eqn):
-            return rewrite(body, scope.enter(eqn))
+            return rewrite(body, scope.enter(eqn, position, next(numbers)))
 
     return map_bodies(jaxpr, rewrite_inside)

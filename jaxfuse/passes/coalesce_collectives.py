@@ -1,43 +1,25 @@
-"""`CoalesceCollectives`: reductions leave accumulation loops, and are packed into flat buffers.
-
-total = scan over microbatches:             own = scan over microbatches:
-    total += psum (grad batch)        ->        own += grad batch
-                                            total = psum own
-"""
+"""The settings of `CoalesceCollectives`."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr
 
-from jaxfuse import _jax
-from jaxfuse.analysis.uniformity import Uniformity
 from jaxfuse.arguments import check_count
-from jaxfuse.context import Context, Pass, shardings_in
-from jaxfuse.ir import LOOPS, Form, Graph, Scope, control, descend, form_of, inline_calls, walk
-from jaxfuse.ir.loops import Loop
-from jaxfuse.transforms.coalesce_collectives.across_calls import accumulated_across_calls
-from jaxfuse.transforms.coalesce_collectives.buckets import plan_buckets
-from jaxfuse.transforms.coalesce_collectives.checkpoints import leave_checkpoints
-from jaxfuse.transforms.coalesce_collectives.digits import HINTS, Starts
-from jaxfuse.transforms.coalesce_collectives.hoisting import hoist
-from jaxfuse.transforms.coalesce_collectives.merging import merge_sums
-from jaxfuse.transforms.coalesce_collectives.packing import pack
-from jaxfuse.transforms.coalesce_collectives.reductions import is_reduction, traffic
-from jaxfuse.transforms.coalesce_collectives.sums import plan_sums
-from jaxfuse.transforms.offering import Offering, Option, Terms
-from jaxfuse.transforms.splicing import Edit
+from jaxfuse.context import Context
+from jaxfuse.objective import Objective
+from jaxfuse.passes.base import BuiltIn
+from jaxfuse.transforms.actions import Action, Finder
+from jaxfuse.transforms.coalesce_collectives import Coalesce
 
 # What PyTorch's DDP packs.
 _USUAL_BUCKET_BYTES = 25 << 20
-_STAYS = "a reduction stays in its loop"
 
 
 @dataclasses.dataclass(frozen=True)
-class CoalesceCollectives(Offering):
+class CoalesceCollectives(BuiltIn):
     """Makes fewer reductions between devices.
 
     A `psum`, `pmean` or `psum_scatter` that is only added into a loop's carry runs once, after it.
@@ -63,103 +45,13 @@ class CoalesceCollectives(Offering):
     def is_forced(self) -> bool:
         return self.bucket_bytes is not None or self.wire_dtype is not None
 
-    def variants(self) -> Sequence[Pass]:
+    def variants(self) -> Sequence[Finder]:
         return [dataclasses.replace(self, bucket_bytes=self.bucket_bytes or _USUAL_BUCKET_BYTES)]
 
-    def options(self, jaxpr: ClosedJaxpr, context: Context, terms: Terms) -> Iterator[Option]:
-        name, hint = "moving reductions out of their loop", "any bucket_bytes moves them regardless"
-        if not any(is_reduction(eqn) for eqn, _ in walk(jaxpr)) and not _may_merge(jaxpr, context):
-            return
-        if self.bucket_bytes is not None or not self.is_forced:
-            yield Option(functools.partial(self._rewrite, True), name, hint)
-        yield Option(functools.partial(self._rewrite, False), name, hint)
-
-    def _rewrite(self, may_grow: bool, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
-        """Unless the carry `may_grow`, a sum that is scattered or cut down stays in its loop."""
-        for eqn in accumulated_across_calls(jaxpr):
-            context.declined(
-                "a reduction that is accumulated across calls stays: the stored state would differ",
-                eqn,
-                "jaxfuse.flax.make_train_step(accumulate=...) accumulates within one call",
-            )
-        exposed = inline_calls(descend(jaxpr, leave_checkpoints))
-        # A loop that reduces already hangs if its trips differ, so no stricter proof is needed.
-        uniformity = Uniformity(exposed, trusting=True)
-        leave = functools.partial(self._leave_loops, uniformity, Starts(exposed), may_grow, context)
-        hoisted = descend(exposed, leave)
-        rewritten = jaxpr if hoisted is exposed else hoisted
-        if self.is_forced:
-            rewritten = descend(rewritten, lambda body, _: self._pack(body, context))
-        if rewritten is not jaxpr:
-            context.applied(
-                f"reductions a call: {traffic(jaxpr)} before, {traffic(rewritten)} after"
-            )
-        if _may_merge(rewritten, context):
-            flat = inline_calls(rewritten)
-            merge = functools.partial(
-                merge_sums, shardings_in(context, flat), Starts(flat), context
-            )
-            rewritten = rewritten if (merged := descend(flat, merge)) is flat else merged
-        return rewritten
-
-    def _leave_loops(
-        self,
-        uniformity: Uniformity,
-        starts: Starts,
-        may_grow: bool,
-        context: Context,
-        jaxpr: ClosedJaxpr,
-        scope: Scope,
-    ) -> ClosedJaxpr:
-        _report_enclosed(jaxpr, scope, context)
-        loops = [index for index, eqn in enumerate(jaxpr.eqns) if _may_communicate_in_loop(eqn)]
-        if not loops:
-            return jaxpr
-        graph = Graph(jaxpr)
-        edit = Edit(graph)
-        for index in loops:
-            is_harmless = functools.partial(starts.is_harmless, graph)
-            plan = plan_sums(Loop(graph.eqns[index]), uniformity, is_harmless)
-            body, sums = plan.loop.body, plan.sums
-            for reason, eqn in plan.blockers:
-                context.declined(f"{_STAYS}: {reason}", eqn, HINTS.get(reason))
-            if not may_grow:
-                for each in (each for each in sums if each.extra_bytes):
-                    context.declined(
-                        f"{_STAYS}: a larger carry would raise peak memory",
-                        body.eqns[each.members[0]],
-                        "any bucket_bytes moves it regardless",
-                    )
-                sums = [each for each in sums if not each.extra_bytes]
-            if sums:
-                hoist(edit, index, plan.loop, sums)
-                moved = _reductions(sum(len(each.members) for each in sums))
-                context.applied(f"{moved} moved out of the loop, to run once", plan.loop.eqn)
-        return edit.finish()
-
-    def _pack(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
-        if not any(map(is_reduction, jaxpr.eqns)):
-            return jaxpr
-        graph = Graph(jaxpr)
-        buckets, blockers = plan_buckets(graph, self.bucket_bytes, self.wire_dtype)
-        for reason, eqn in blockers:
-            context.declined(f"a reduction joins no bucket: {reason}", eqn)
-        edit = Edit(graph)
-        for bucket in buckets:
-            pack(edit, bucket, differentiable=context.nested)
-            first = graph.eqns[bucket.members[0]]
-            if bucket.dtype != first.invars[0].aval.dtype:
-                context.applied(f"floats are sent as {bucket.dtype.name}", first)
-        if shared := [bucket.members for bucket in buckets if len(bucket.members) > 1]:
-            packed = _reductions(sum(map(len, shared)))
-            context.applied(f"{packed} packed into {len(shared):,}", graph.eqns[shared[0][0]])
-        return edit.finish()
-
-
-def _may_merge(jaxpr: ClosedJaxpr, context: Context) -> bool:
-    """Whether there is a loop that XLA partitions."""
-    outside = (eqn for eqn, scope in walk(jaxpr) if not scope.shard_maps)
-    return len(context.devices or ()) > 1 and any(form_of(eqn) in LOOPS for eqn in outside)
+    def find(self, jaxpr: ClosedJaxpr, context: Context, objective: Objective) -> Iterable[Action]:
+        wire = None if self.wire_dtype is None else jnp.dtype(self.wire_dtype).name
+        size = self.bucket_bytes and int(self.bucket_bytes)
+        return [Coalesce(size is not None or not self.is_forced, size, wire)]
 
 
 def _check_float(name: str, value: Any) -> None:
@@ -170,21 +62,3 @@ def _check_float(name: str, value: Any) -> None:
         raise TypeError(problem) from None
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(problem)
-
-
-def _reductions(count: int) -> str:
-    return "1 reduction" if count == 1 else f"{count:,} reductions"
-
-
-def _may_communicate_in_loop(eqn: JaxprEqn) -> bool:
-    runs = form_of(eqn) in LOOPS and control(eqn).trips != 0
-    return runs and bool(_jax.named_axes(eqn))
-
-
-def _report_enclosed(jaxpr: ClosedJaxpr, scope: Scope, context: Context) -> None:
-    """Reports the reductions that another construct parts from the loop around them."""
-    if not scope.within(*LOOPS) or (form := form_of(scope.parents[-1])) in LOOPS:
-        return
-    hint = "run the loop inside the shard_map" if form is Form.SHARD_MAP else None
-    for eqn in filter(is_reduction, jaxpr.eqns):
-        context.declined(f"{_STAYS}: it is inside a {form} in the body", eqn, hint)

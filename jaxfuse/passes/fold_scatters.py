@@ -1,32 +1,15 @@
-"""`FoldScatters`: the gradient of a gather never becomes an array.
-
-g:f32[N,V] = scatter-add zeros labels ct      ->    g = select_n (eq iota labels) 0 ct
-
-g:f32[V,D] = scatter-add zeros ids ct         ->    g:f32[n,D] = the sums of ct for each id
-table = sub table (mul rate g)                      table[ids] = sub table[ids] (mul rate g)
-"""
+"""The settings of `FoldScatters`."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from jax.extend.core import ClosedJaxpr
 
-from jaxfuse.analysis.numbers import is_zero
-from jaxfuse.analysis.shardings import Shardings
-from jaxfuse.arguments import format_bytes
-from jaxfuse.context import Context, shardings_in
-from jaxfuse.ir import Graph, Scope, descend, nbytes, walk
-from jaxfuse.transforms.fold_scatters.in_place import update_rows
-from jaxfuse.transforms.fold_scatters.masks import as_mask, has_one_entry_a_row, is_narrowed
-from jaxfuse.transforms.fold_scatters.sparsity import Blocker, sparse_updates
-from jaxfuse.transforms.indexing import with_batching_axes
-from jaxfuse.transforms.offering import Option, Terms, WithPolicy
-from jaxfuse.transforms.splicing import Edit
-
-_FORCE = 'policy="always" folds it anyway'
-# Finding the distinct rows takes a sort, which pays if there are so many times more in the table.
-_SPARSE = 4
+from jaxfuse.context import Context
+from jaxfuse.objective import Objective
+from jaxfuse.passes.base import WithPolicy
+from jaxfuse.transforms.actions import Action
+from jaxfuse.transforms.fold_scatters import Fold
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,68 +21,5 @@ class FoldScatters(WithPolicy):
             wherever that is legal.
     """
 
-    def options(self, jaxpr: ClosedJaxpr, context: Context, terms: Terms) -> Iterator[Option]:
-        scatters = (eqn for eqn, _ in walk(jaxpr) if eqn.primitive.name == "scatter-add")
-        if any(self._matters(nbytes(eqn.outvars[0]), terms) for eqn in scatters):
-            yield Option(functools.partial(self._rewrite, terms), "folding a scatter", _FORCE)
-
-    def _matters(self, array_bytes: int, terms: Terms) -> bool:
-        """An array that fits a cache is made sooner than it is avoided."""
-        return self.is_forced or array_bytes > terms.target.cache_bytes
-
-    def _rewrite(self, terms: Terms, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
-        ready = descend(jaxpr, with_batching_axes)
-        folded = descend(ready, lambda body, _: self._masks(body, terms, context))
-        shardings = shardings_in(context, folded)
-        folded = descend(folded, functools.partial(self._rows, terms, shardings, context))
-        return jaxpr if folded is ready else folded
-
-    def _masks(self, jaxpr: ClosedJaxpr, terms: Terms, context: Context) -> ClosedJaxpr:
-        if not (found := [i for i, eqn in enumerate(jaxpr.eqns) if has_one_entry_a_row(eqn)]):
-            return jaxpr
-        edit = Edit(graph := Graph(jaxpr))
-        for index in found:
-            eqn = graph.eqns[index]
-            array_bytes = nbytes(eqn.outvars[0])
-            if not is_zero(graph, eqn.invars[0]) or not self._matters(array_bytes, terms):
-                continue
-            if not self.is_forced and not terms.target.compiler.fuses_masks:
-                context.declined("a mask would take more memory than the scatter here", eqn, _FORCE)
-            elif not self.is_forced and not is_narrowed(graph, eqn):
-                context.declined("a mask would spare no array: no cast follows it", eqn, _FORCE)
-            else:
-                edit.replace([index], functools.partial(as_mask, eqn), eqn.invars, eqn.outvars)
-                context.applied(
-                    f"a scatter into {format_bytes(array_bytes)} of zeros is a mask", eqn
-                )
-        return edit.finish()
-
-    def _rows(
-        self, terms: Terms, shardings: Shardings, context: Context, jaxpr: ClosedJaxpr, scope: Scope
-    ) -> ClosedJaxpr:
-        if not any(eqn.primitive.name == "scatter-add" for eqn in jaxpr.eqns):
-            return jaxpr
-        edit = Edit(graph := Graph(jaxpr))
-        for plan in sparse_updates(graph):
-            if not self._matters(nbytes(table := plan.table), terms):
-                continue
-            if isinstance(plan, Blocker):
-                context.declined(f"a scatter into zeros stays an array: {plan.reason}", plan.eqn)
-                continue
-            eqn, length = graph.eqns[plan.scatters[0]], table.aval.shape[plan.axis]
-            if context.nested:
-                reason = "a scatter into zeros stays an array: a gradient may be taken outside"
-                context.declined(reason, eqn, "put fuse around the outermost function")
-            elif not self.is_forced and _SPARSE * plan.entries > length:
-                context.declined(
-                    "a scatter into zeros may touch too many rows to gain", eqn, _FORCE
-                )
-            elif not self.is_forced and any(shardings[table]):
-                context.declined("a scatter into zeros stays an array: it is sharded", eqn, _FORCE)
-            else:
-                update_rows(edit, plan)
-                touched = min(plan.entries, length)
-                context.applied(
-                    f"at most {touched:,} of {length:,} rows are updated, in place", eqn
-                )
-        return edit.finish()
+    def find(self, jaxpr: ClosedJaxpr, context: Context, objective: Objective) -> Iterable[Action]:
+        return [Fold(self.is_forced)]

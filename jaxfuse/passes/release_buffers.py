@@ -1,36 +1,17 @@
-"""`ReleaseBuffers`: work is ordered so that dead buffers go early.
-
-    a = f x;  b = f y                   a = f x;  s = sum a
-    s = sum a;  t = sum b         ->    s, y = optimization_barrier s y
-                                        b = f y;  t = sum b
-
-By default it only asks for the scheduler that does the like by itself.
-"""
+"""The settings of `ReleaseBuffers`."""
 
 import dataclasses
-import functools
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable
 
-from jax.extend.core import ClosedJaxpr, Var
+from jax.extend.core import ClosedJaxpr
 
-from jaxfuse import _jax
 from jaxfuse.context import Context
-from jaxfuse.ir import (
-    Graph,
-    Scope,
-    descend,
-    is_array,
-    nbytes,
-    primitives,
-    variables,
-)
-from jaxfuse.transforms.offering import SCHEDULES, Option, Terms, WithPolicy
-from jaxfuse.transforms.splicing import Edit, barrier
-
-# A buffer is worth a barrier if it is at least this part of the largest.
-_LARGE_FRACTION = 2
+from jaxfuse.cost import Estimate
+from jaxfuse.objective import Objective
+from jaxfuse.passes.base import WithPolicy
+from jaxfuse.transforms.actions import Action, Finder
+from jaxfuse.transforms.release_buffers import FenceBranches
+from jaxfuse.transforms.scheduler import ScheduleForMemory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,92 +25,18 @@ class ReleaseBuffers(WithPolicy):
             barriers.
     """
 
-    def options(self, jaxpr: ClosedJaxpr, context: Context, terms: Terms) -> Iterator[Option]:
-        target, hint = terms.target, 'policy="always" asks for it anyway'
-        wanted = {} if context.nested else target.compiler.frugal_options
+    def find(self, jaxpr: ClosedJaxpr, context: Context, objective: Objective) -> Iterable[Action]:
+        target, fences = objective.target, [FenceBranches()] * self.is_forced
         if not target.compiler.frugal_options:
             context.declined("XLA already schedules for memory on this platform")
         elif context.nested:
             context.declined("the scheduler is the outermost jit's to choose")
-        elif not self.is_forced and not target.seconds_to_hold(
-            terms.estimate(jaxpr).temporary_bytes
-        ):
-            # That scheduler overlaps less work, which only steps of large operations don't feel.
-            context.declined("the temporaries are too small to gain time (estimated)", hint=hint)
-            return
-        if wanted or self.is_forced:
-            rewrite = functools.partial(self._rewrite, wanted)
-            yield Option(rewrite, "XLA's memory-saving scheduler", hint, "memory")
+        elif self.is_forced or target.seconds_to_hold(objective.estimate(jaxpr).temporary_bytes):
+            return [ScheduleForMemory(), *fences]
+        else:  # That scheduler overlaps less work, which only steps of large operations don't feel.
+            reason = "the temporaries are too small to gain time (estimated)"
+            context.declined(reason, hint=ScheduleForMemory.hint)
+        return fences
 
-    def _rewrite(
-        self, wanted: Mapping[str, Any], jaxpr: ClosedJaxpr, context: Context
-    ) -> ClosedJaxpr:
-        if wanted:
-            context.compiler_options.update(wanted)
-            context.applied(f"{SCHEDULES} rather than for overlap")
-
-        def fence(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
-            ordered = Graph(_jax.rebuild(body, [body.eqns[i] for i in frugal_order(Graph(body))]))
-            if not (fences := plan_fences(ordered)):
-                return body
-            context.applied(f"{len(fences)} barriers end one branch before the next begins")
-            return _with_fences(ordered, fences)
-
-        return descend(jaxpr, fence) if self.is_forced else jaxpr
-
-
-def frugal_order(graph: Graph) -> list[int]:
-    """The given order, but an equation that frees as much as it takes runs as soon as it can."""
-    waiting = [len(before) for before in graph.predecessors]
-    unread = Counter(var for eqn in graph.eqns for var in variables(eqn.invars))
-    order: dict[int, None] = {}
-
-    def frees(index: int) -> bool:
-        eqn = graph.eqns[index]
-        dying = [var for var in variables(eqn.invars) if unread[var] == 1 and var in graph.producer]
-        is_view = eqn.primitive.name in primitives.RESHAPES
-        return is_view or sum(map(nbytes, dying)) >= sum(map(nbytes, eqn.outvars))
-
-    for first in range(len(graph.eqns)):
-        pending = [first]
-        while pending:
-            if (index := pending.pop()) in order:
-                continue
-            order[index] = None
-            unread.subtract(variables(graph.eqns[index].invars))
-            for later in graph.successors[index]:
-                waiting[later] -= 1
-            pending += [i for i in reversed(graph.successors[index]) if not waiting[i] and frees(i)]
-    return list(order)
-
-
-def plan_fences(graph: Graph) -> list[tuple[Var, int]]:
-    """Each small result of a branch of large buffers, with the equation that starts the next one."""
-    largest = max((nbytes(var) for var in graph.producer), default=0)
-    is_large = lambda var: var in graph.producer and nbytes(var) * _LARGE_FRACTION > largest
-    fences = []
-    ended: Var | None = None
-    follows: set[int] = set()
-    for index, eqn in enumerate(graph.eqns):
-        read = variables(eqn.invars)
-        if not follows.isdisjoint(graph.predecessors[index]):
-            follows.add(index)
-        if any(map(is_large, eqn.outvars)):
-            if ended is not None and not any(map(is_large, read)):
-                if index not in follows and any(map(is_array, read)):
-                    fences.append((ended, index))
-                ended = None
-        elif any(is_large(var) and graph.consumers(var)[-1] == index for var in read):
-            ended, follows = next(filter(is_array, eqn.outvars), None), {index}
-    return fences
-
-
-def _with_fences(graph: Graph, fences: list[tuple[Var, int]]) -> ClosedJaxpr:
-    edit = Edit(graph)
-    for result, start in fences:
-        operands = [var for var in variables(graph.eqns[start].invars) if is_array(var)]
-        fenced, *released = edit.emit(barrier, [result, *operands], start - 0.5)
-        edit.redirect([start], dict(zip(operands, released)))
-        # XLA drops a barrier's operand if nothing reads it afterwards.
-        edit.redirect(graph.consumers(result), {result: fenced}, returned=True)
-    return edit.finish()
+    def stronger(self, jaxpr: ClosedJaxpr, estimate: Estimate, aim: float) -> Iterable[Finder]:
+        return self.variants()

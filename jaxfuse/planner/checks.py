@@ -7,18 +7,20 @@ from collections.abc import Iterator
 from jax.extend.core import ClosedJaxpr
 
 from jaxfuse import _jax
-from jaxfuse.context import Finding, Pass
+from jaxfuse.context import Finding
 from jaxfuse.errors import JaxfuseError, JaxfuseWarning
 
 
 @contextlib.contextmanager
-def contained(each: Pass, strict: bool) -> Iterator[list[Finding]]:
+def contained(name: str, strict: bool | None) -> Iterator[list[Finding]]:
     """Yields a list, which gets a finding if the block fails."""
     failure: list[Finding] = []
     try:
         yield failure
     except Exception as error:
-        name, cause = type(each).__name__, f"{type(error).__name__}: {error}"
+        if strict is None:
+            raise
+        cause = f"{type(error).__name__}: {error}"
         if strict:
             raise JaxfuseError(f"{name} failed: {cause}") from error
         warnings.warn(f"{name} failed and was left out: {cause}", JaxfuseWarning, stacklevel=4)

@@ -1,242 +1,161 @@
-"""Finding, by estimate, the fastest recipe whose temporaries are within an aim.
+"""The settings with which the search gives the fastest plan within an aim, by the estimate.
 
-It works from the peak: what is largest there is tiled, until the step fits. If that isn't enough,
-more is recomputed. Then all that the aim can spare is taken out again, and tiles grow.
+Finders are made stronger, one after another, until the temporaries fit. Then all that the aim can
+spare is eased again. A finder that costs time is then left out, to see if the others do better.
 """
 
 import bisect
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from jaxfuse import _jax
-from jaxfuse.context import target_of
-from jaxfuse.ir import Form, form_of, walk
-from jaxfuse.passes import ChainUpdates, ReleaseBuffers, TileRows
-from jaxfuse.planner.recipes import Recipe, Recipes
-from jaxfuse.transforms.recompute import MOST_EFFORT
+from jaxfuse.context import live_flops
+from jaxfuse.cost import Estimate
+from jaxfuse.planner.search import Search, Settings
+from jaxfuse.transforms.actions import Finder
 
-_STEPS_PER_EFFORT = 4
-# A variant is kept only if it takes the estimate down to this part.
+# A setting helps if it takes the estimate down to this part.
 _HELPS = 0.97
-# Tiling one of two equal peaks gains nothing at first, and may add this part.
+# One that gains nothing at first, as at one of two equal peaks, may add this part.
 _HARMLESS = 1.05
-# The sizes of value that are tiled at most, and those that are tried at one peak.
-_MOST_REGIONS, _TRIED_AT_A_PEAK = 6, 3
-# While regions are chosen, a tile takes this part of the aim. A loop's residuals count from that one.
-_FIRST_TILE, _LEAST_STACK = 1 / 64, 1 / 8
-# A recipe that takes no more time than this part of the usual one ends the search.
+# Settings that take no more than this part of the time are as good as free.
 _FREE = 1.02
-# Tiles that take no more than this part aren't set against recomputation.
-_CHEAP = 1.1
-# The smallest recipes lie so close together by estimate that all are worth compiling.
-_FINALISTS, _NEAR_THE_SMALLEST = 4, 1.3
+# On the way to the least peak, each aim is this part of what has been reached.
+_NEXT_AIM = 1 / 8
 
 
 class Shrinker:
-    def __init__(self, recipes: Recipes, offload: bool) -> None:
-        self.recipes, self._size = recipes, recipes.size
-        self._offloads = offload and bool(target_of(recipes.context).host_bandwidth)
-        forms = {form_of(eqn) for eqn, _ in walk(recipes.start.jaxpr)}
-        self._has_loops = Form.SCAN in forms
-        # Tiles of the whole batch gather all weights at once. A compilation may show that they do harm.
-        self.tiles_the_batch = True
+    """`finders` has one for each place of the `usual` settings, also where those leave it out."""
 
-    def fastest(self, aim: float) -> Recipe | None:
-        """`None` if nothing is estimated to be that small."""
-        usual, found = self.recipes.estimate(self.recipes.usual), []
-        for recipe in self._fitting(aim):
-            found.append(recipe)
-            if self._seconds(recipe) <= _FREE * usual.seconds:
+    def __init__(self, search: Search, usual: Settings, finders: Sequence[Finder]) -> None:
+        self.search, self.usual, self._finders = search, usual, finders
+        ranked = [(each.resort, at) for at, each in enumerate(finders) if each.resort is not None]
+        self._together = [at for _, at in sorted(ranked)]
+        self._alone = [at for at, each in enumerate(finders) if each.resort is None]
+
+    def estimate(self, settings: Settings) -> Estimate:
+        return self.search.estimate(self.search.best(settings))
+
+    def size(self, settings: Settings) -> int:
+        return self.estimate(settings).temporary_bytes
+
+    def seconds(self, settings: Settings) -> float:
+        return self.estimate(settings).seconds
+
+    def flops(self, settings: Settings) -> int:
+        """For each device."""
+        return live_flops(self.search.context, self.search.best(settings).jaxpr)
+
+    def changed(self, settings: Settings) -> list[int]:
+        """The places that differ from the usual, the last resort first."""
+        places = (*reversed(self._together), *self._alone)
+        return [at for at in places if settings[at] != self.usual[at]]
+
+    def fastest(self, aim: float, barred: Collection[int] = ()) -> Settings | None:
+        """`None` if nothing is estimated to be that small. The `barred` places stay as usual."""
+        found = []
+        for settings in self._fitting(aim, barred):
+            found.append(settings)
+            if self.seconds(settings) <= _FREE * self.seconds(self.usual):
                 break
-        return min(found, key=self._seconds, default=None)
+        return min(found, key=self.seconds, default=None)
 
     @functools.cached_property
-    def smallest(self) -> list[Recipe]:
-        """The few with the least temporaries, whatever they cost. No limit has a say in them."""
-        found = list(self._variants())
-        for base in dict.fromkeys([self._untiled, *found[-1:]]):
-            aim = self._size(base) / 8
-            for lever in self._levers(base, aim):
-                deepest = self._with_regions(_with_effort(lever, MOST_EFFORT), 0)
-                tile_bytes = min(_tile_for(self._size(deepest)), deepest.tile_bytes)
-                deepest = deepest.but(tile_bytes=tile_bytes)
-                found += [_with_effort(deepest, effort) for effort in (0, MOST_EFFORT // 2)]
-                found += [self._with_regions(each, 0) for each in (deepest.but(effort=0), deepest)]
-        ranked = sorted(
-            [self.recipes.usual, *found], key=lambda r: (self._size(r), self._seconds(r))
-        )
-        distinct = {(self._size(each), self._seconds(each)): each for each in reversed(ranked)}
-        most = _NEAR_THE_SMALLEST * self._size(ranked[0])
-        return [each for each in reversed(distinct.values()) if self._size(each) <= most][
-            :_FINALISTS
+    def smallest(self) -> list[Settings]:
+        """Those of distinct programs, the least temporaries first. No limit has a say in them."""
+        found = [self.usual]
+        for settings in dict.fromkeys([self.usual, *self._starts(0, ())]):
+            aim = math.inf
+            while 0 < self.size(settings) <= aim:
+                settings = self._pushed(settings, aim := _NEXT_AIM * self.size(settings), ())
+            found += [settings, *(self._with(settings, at) for at in self.changed(settings)[:2])]
+        found.sort(key=lambda each: (self.size(each), self.seconds(each)))
+        return list({self.search.best(each).program: each for each in reversed(found)}.values())[
+            ::-1
         ]
 
-    def widened(self, recipe: Recipe) -> Recipe | None:
-        """The recipe with what would be tiled next, in tiles no larger than its own."""
-        fine = recipe.but(tile_bytes=_tile_for(self._size(recipe)))
-        regions = self._with_regions(fine, _HELPS * self._size(fine)).regions
-        if regions == recipe.regions:
-            return None
-        return self.in_fewest_tiles(fine.but(regions=regions), self._size(recipe))
+    def eased(self, settings: Settings, aim: float) -> Settings:
+        """Without what the aim can spare. The settings must be within it."""
+        fits = lambda each: self.size(each) <= aim
 
-    def _seconds(self, recipe: Recipe) -> float:
-        return self.recipes.estimate(recipe).seconds
+        def climb(at: int, steps: Sequence[Finder | None]) -> Settings:
+            ladder = [*(self._with(settings, at, each) for each in steps), settings]
+            first = ladder[bisect.bisect_left(ladder, True, hi=len(steps), key=fits)]
+            return first if self.seconds(first) <= self.seconds(settings) else settings
 
-    def _fitting(self, aim: float) -> Iterator[Recipe]:
-        """The best of each family of recipes, those that recompute least first."""
-        last, fits = self._untiled, False
-        for last in self._variants():
-            if self._size(last) <= aim:
-                fits = True
-                yield last
-                if _tiles_the_batch(last):
-                    break  # More tiles only take longer.
-        for base in dict.fromkeys([self._untiled, last]):
-            for lever in self._levers(base, aim):
-                if recipe := self._shrunk(lever, aim):
-                    fits = True
-                    yield recipe
-            if fits:
+        for at in self.changed(settings):
+            settings = climb(at, [self.usual[at]])
+        for at in self.changed(settings):
+            # From the end, since easing one way may take it off the list.
+            for way in range(-len(self._at(settings, at).milder()), 0):
+                settings = climb(at, self._at(settings, at).milder()[way])
+        return settings
+
+    def _fitting(self, aim: float, barred: Collection[int]) -> Iterator[Settings]:
+        if self.size(self.usual) <= aim:
+            yield self.usual
+        starts = []
+        for start in self._starts(aim, barred):
+            starts.append(start)
+            if self.size(start) <= aim:
+                yield start
+        for start in [self.usual, *starts]:
+            if best := self._shrunk(start, aim, barred):
+                yield best
+                yield from self._rivals(start, best, aim, {*barred})
+            if best or any(self.size(each) <= aim for each in starts):
                 return
 
-    def _levers(self, base: Recipe, aim: float) -> Iterator[Recipe]:
-        """The base alone, with its long loops in segments, and with residuals on the host."""
-        yield (plain := base.but(across=0, tile_bytes=_tile_for(aim)))
-        least = _power_of_two(_LEAST_STACK * aim)
-        for lever in ["segments"] * self._has_loops + ["offload"] * self._offloads:
-            if self._differ(varied := plain.but(**{lever: least}), plain):
-                yield varied
-        if (
-            self._has_loops
-            and self._offloads
-            and self._size(plain) > _jax.gpu_allocator().pinned_bytes
-        ):
-            yield plain.but(
-                segments=least, offload=least
-            )  # The host can't hold all of them either.
+    def _rivals(
+        self, start: Settings, best: Settings, aim: float, barred: set[int]
+    ) -> Iterator[Settings]:
+        """What the others reach without a finder that costs time. If that is faster, it stays out."""
+        tried = set(self._alone)
+        while (at := next((at for at in self.changed(best) if at not in tried), None)) is not None:
+            tried.add(at)
+            if self.seconds(best) <= _FREE * self.seconds(self._with(best, at)):
+                continue
+            rival = self._shrunk(start, aim, {*barred, at})
+            if rival and self.seconds(rival) < self.seconds(best):
+                barred.add(at)
+                yield (best := rival)
 
-    def _differ(self, first: Recipe, second: Recipe) -> bool:
-        return self.recipes.program(first) != self.recipes.program(second)
+    def _starts(self, aim: float, barred: Collection[int]) -> Iterator[Settings]:
+        """Each finder that is tried alone, as far as it helps."""
+        pushed = (self._pushed_at(self.usual, at, aim) for at in self._alone if at not in barred)
+        return (each for each in pushed if each != self.usual)
 
-    def _shrunk(self, lever: Recipe, aim: float) -> Recipe | None:
-        tiled = self._with_regions(lever, aim)
-        found = [self._trimmed(tiled, aim)] if self._size(tiled) <= aim else []
-        if found and self._seconds(found[0]) <= _CHEAP * self._seconds(self.recipes.usual):
-            return found[0]
-        if self._size(deepest := self._with_regions(_with_effort(lever, MOST_EFFORT), aim)) <= aim:
-            # More regions may spare effort.
-            tops = [deepest] if found else [deepest, self._with_regions(deepest, 0)]
-            steps = range(1, MOST_EFFORT * _STEPS_PER_EFFORT + 1)
-            for top in dict.fromkeys(tops):
-                ladder = [_with_effort(top, step / _STEPS_PER_EFFORT) for step in steps]
-                found.append(self._trimmed(self._first_within(ladder, aim), aim))
-        return min(found, key=self._seconds, default=None)
+    def _shrunk(self, start: Settings, aim: float, barred: Collection[int]) -> Settings | None:
+        pushed = self._pushed(start, aim, barred)
+        return self.eased(pushed, aim) if self.size(pushed) <= aim else None
 
-    def _first_within(self, rungs: Sequence[Recipe], aim: float) -> Recipe:
-        """The last must be within the aim."""
-        fits = lambda each: self._size(each) <= aim
-        return rungs[bisect.bisect_left(rungs, True, hi=len(rungs) - 1, key=fits)]
-
-    def _with_regions(self, recipe: Recipe, aim: float) -> Recipe:
-        """Tiles the largest values at the peak, again and again, until the aim is met."""
-        best = recipe
-        while self._size(best) > aim and len(recipe.regions) < _MOST_REGIONS:
-            before, chosen = self._size(recipe), None
-            for elements in self._heaviest(recipe):
-                wider = recipe.but(regions=(*recipe.regions, elements))
-                if not self._tiles_more(wider) or self._size(wider) > _HARMLESS * before:
-                    continue
-                chosen = chosen or wider
-                if self._size(wider) < _HELPS * before:
-                    chosen = wider
-                    break
-            if chosen is None:
-                break
-            recipe = chosen
-            best = recipe if self._size(recipe) < min(self._size(best), before) else best
+    def _pushed(self, settings: Settings, aim: float, barred: Collection[int]) -> Settings:
+        """Goes round as long as that helps, since each finder may bare a peak for another."""
+        best, before = settings, math.inf
+        while aim < self.size(best) < _HELPS * before:
+            before = self.size(best)
+            for at in (each for each in self._together if each not in barred):
+                settings = self._pushed_at(settings, at, aim)
+                best = min(best, settings, key=self.size)
         return best
 
-    def _tiles_more(self, recipe: Recipe) -> bool:
-        tiled = recipe.but(effort=0, offload=None)
-        return self._differ(tiled, tiled.but(regions=recipe.regions[:-1]))
+    def _pushed_at(self, settings: Settings, at: int, aim: float) -> Settings:
+        """Takes the first stronger setting that helps, or else one that does no harm, and goes on."""
+        if (size := self.size(settings)) <= aim:
+            return settings
+        version, harmless = self.search.best(settings), None
+        for finder in self._at(settings, at).stronger(version.jaxpr, self.estimate(settings), aim):
+            new = self._with(settings, at, finder)
+            if self.size(new) < _HELPS * size:
+                return self._pushed_at(new, at, aim)
+            acts = self.search.best(new).program != version.program
+            if acts and at in self._together and self.size(new) <= _HARMLESS * size:
+                harmless = harmless or new
+        return self._pushed_at(harmless, at, aim) if harmless else settings
 
-    def _heaviest(self, recipe: Recipe) -> list[int]:
-        """The sizes, in elements, of the values that take the most at the peak and are no tiles."""
-        sizes = self.recipes.estimate(recipe).timeline.heaviest_sizes(2 * recipe.tile_bytes)
-        return [each for each in sizes if each not in recipe.regions][:_TRIED_AT_A_PEAK]
+    def _at(self, settings: Settings, at: int) -> Finder:
+        return settings[at] or self._finders[at]
 
-    def _trimmed(self, recipe: Recipe, aim: float) -> Recipe:
-        """Without what the aim can spare, and in the fewest tiles."""
-
-        def lighter(other: Recipe) -> Recipe:
-            gains = self._size(other) <= aim and self._seconds(other) <= self._seconds(recipe)
-            return other if gains else recipe
-
-        around_loops = recipe.but(with_loops=not (self._has_loops and recipe.regions))
-        if self._seconds(around_loops) < _HELPS * self._seconds(recipe):
-            recipe = lighter(around_loops)
-        recipe = lighter(recipe.but(effort=0))
-        recipe = lighter(recipe.but(across=0))
-        for elements in recipe.regions:
-            recipe = lighter(recipe.but(regions=tuple(n for n in recipe.regions if n != elements)))
-        return self.in_fewest_tiles(recipe, aim)
-
-    def in_fewest_tiles(self, recipe: Recipe, aim: float) -> Recipe:
-        """The recipe must be within the aim."""
-        if not recipe.regions:
-            return recipe
-        doublings = range(round(-math.log2(_FIRST_TILE)), -1, -1)
-        ladder = [recipe.but(tile_bytes=recipe.tile_bytes * 2**n) for n in doublings]
-
-        def fits(rung: Recipe) -> bool:
-            """A tile may be as large as a whole value, which is then left as it is."""
-            prefixes = (rung.but(regions=rung.regions[: n + 1]) for n in range(len(rung.regions)))
-            return self._size(rung) <= aim and all(map(self._tiles_more, prefixes))
-
-        return ladder[bisect.bisect_left(ladder, True, hi=len(ladder) - 1, key=fits)]
-
-    @functools.cached_property
-    def _untiled(self) -> Recipe:
-        """What regions and recomputation are added to."""
-        usual = self.recipes.usual
-        # Outside loops, XLA places updates better than barriers do.
-        variants = ChainUpdates().variants() if self._has_loops else ()
-        varied = (usual.with_variant(variant) for variant in variants)
-        return min([usual, *(each for each in varied if self._helps(each, usual))], key=self._size)
-
-    def _helps(self, recipe: Recipe, over: Recipe) -> bool:
-        return self._size(recipe) < _HELPS * self._size(over)
-
-    def _variants(self) -> Iterator[Recipe]:
-        """Settings of the user's passes that lower the estimate, and recompute nothing."""
-        usual = self.recipes.usual
-        # Tried only on its own: it mixes forward and backward work, which recomputation tells apart.
-        for variant in ReleaseBuffers().variants():
-            if self._helps(reordered := usual.with_variant(variant), usual):
-                yield reordered
-        yield (best := self._untiled)
-        tiling = next((each for each in best.passes if isinstance(each, TileRows)), TileRows())
-        misses = 0
-        for variant in tiling.variants() if self.tiles_the_batch else ():
-            if self._helps(varied := best.with_variant(variant), best):
-                yield (best := varied)
-            elif best is not self._untiled or (misses := misses + 1) == _TRIED_AT_A_PEAK:
-                break
-
-
-def _tiles_the_batch(recipe: Recipe) -> bool:
-    return any(isinstance(each, TileRows) and each.tiles for each in recipe.passes)
-
-
-def _with_effort(recipe: Recipe, effort: float) -> Recipe:
-    return recipe.but(across=math.ceil(effort), effort=effort)
-
-
-def _tile_for(aim: float) -> float:
-    return _power_of_two(_FIRST_TILE * aim)
-
-
-def _power_of_two(count: float) -> int:
-    """Rounded down, so that near aims share their recipes."""
-    return 1 << max(int(count), 1).bit_length() - 1
+    def _with(self, settings: Settings, at: int, finder: Finder | None = None) -> Settings:
+        """With `None`, the usual one."""
+        return *settings[:at], finder or self.usual[at], *settings[at + 1 :]

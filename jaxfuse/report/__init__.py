@@ -1,6 +1,7 @@
 """What the passes did to a step, beside what `jax.jit` makes of it."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +10,13 @@ from jaxfuse.context import Context, Finding, estimate_in
 from jaxfuse.cost import Estimate
 from jaxfuse.ir import inline_calls
 from jaxfuse.ir.limits import out_of_reach
+from jaxfuse.planner.plan import Plan, Turn
 from jaxfuse.report.buffers import largest_buffers
 from jaxfuse.report.data import Alternative, ReportData, section, side
 from jaxfuse.report.gains import gains, highlights
 from jaxfuse.report.html import as_html
 from jaxfuse.report.plot import draw
 from jaxfuse.report.text import as_text
-from jaxfuse.rewritten import Rewritten
 
 # Raise it when a key of `to_dict()` goes or changes its meaning.
 FORMAT_VERSION = 1
@@ -67,7 +68,7 @@ def with_section(
 def build_report(
     call: Call,
     program: Program,
-    rewritten: Rewritten,
+    turns: Sequence[Turn],
     context: Context,
     in_reach: Sequence[Alternative] = (),
 ) -> Report:
@@ -75,15 +76,16 @@ def build_report(
     baseline = dataclasses.replace(call.program, donated=program.donated)
     estimates: list[Estimate] = []
     if not out_of_reach(program.jaxpr):
-        stages = [(baseline.jaxpr, {}), *((s.jaxpr, s.compiler_options) for s in rewritten.stages)]
-        estimates = [estimate_in(context, inline_calls(jaxpr), asked) for jaxpr, asked in stages]
+        steps = [(baseline.jaxpr, Plan()), *(turn.result for turn in turns if turn.result)]
+        estimates = [
+            estimate_in(context, inline_calls(j), plan.compiler_options) for j, plan in steps
+        ]
     jit = side(call, baseline, context, estimates[0] if estimates else None)
     fuse = side(call, program, context, estimates[-1] if estimates else None)
-    gained = zip(rewritten.stages, gains(estimates, jit.figures, fuse.figures))
-    notes = {stage.section: [note] for stage, note in gained}
+    gained = gains(estimates, jit.figures, fuse.figures)
     sections = [
-        section(name, [*found, *notes.get(at, ())])
-        for at, (name, found) in enumerate(rewritten.findings)
+        section(turn.name, [*turn.findings, *itertools.islice(gained, bool(turn.result))])
+        for turn in turns
     ]
     data = ReportData(
         function=call.name,
@@ -95,7 +97,7 @@ def build_report(
         estimated_largest_buffers=largest_buffers(estimates[-1], call.input_names)
         if estimates
         else [],
-        highlights=highlights(rewritten, estimates),
+        highlights=highlights(turns, estimates),
         in_reach=in_reach,
     )
     return Report(data)

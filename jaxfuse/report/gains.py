@@ -7,7 +7,7 @@ from jaxfuse.arguments import format_bytes
 from jaxfuse.context import Finding
 from jaxfuse.cost import Estimate
 from jaxfuse.cost.compiled import Figures
-from jaxfuse.rewritten import Rewritten
+from jaxfuse.planner.plan import Turn
 
 # Ratios of peaks that differ by so little are the same, and by so much are far apart.
 _SAME, _FAR = 0.01, 0.15
@@ -32,11 +32,11 @@ def gains(
         yield Finding("applied", time + memory)
 
 
-def highlights(rewritten: Rewritten, estimates: Sequence[Estimate]) -> list[str]:
+def highlights(turns: Sequence[Turn], estimates: Sequence[Estimate]) -> list[str]:
     """The few passes that changed the most, the largest change first."""
     found = []
-    for stage, (before, after) in zip(rewritten.stages, pairwise(estimates)):
-        name, findings = rewritten.findings[stage.section]
+    for turn, (before, after) in zip((t for t in turns if t.result), pairwise(estimates)):
+        name, findings = turn.name, turn.findings
         saved, time = before.peak_bytes - after.peak_bytes, _ratio(after.seconds, before.seconds)
         weight = max(saved / max(estimates[0].peak_bytes, 1), 1 - time)
         if weight > _SAME and (applied := [each for each in findings if each.kind == "applied"]):

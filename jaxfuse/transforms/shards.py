@@ -1,8 +1,9 @@
-"""Running a stretch on each device's own rows, inside a `shard_map`."""
+"""Running a loop on each device's own rows, inside a `shard_map`."""
 
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,11 +15,12 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxfuse import _jax
 from jaxfuse._jax import AxisName
 from jaxfuse.analysis.shardings import partitions_of, spec_of, without
-from jaxfuse.analysis.tile_loops import Stretch
+from jaxfuse.analysis.tile_loops import TileLoop
 from jaxfuse.ir import holds, inline_calls
 from jaxfuse.ir.axis_rules import Part, Partial
 from jaxfuse.transforms.splicing import FlatFunction
-from jaxfuse.transforms.tiles import Tile, inputs_of, restated
+from jaxfuse.transforms.tile_loop import in_tiles_of_a_shard
+from jaxfuse.transforms.tiles import restated
 
 # These name the whole mesh, in their parameters or in bodies that can't be traced again for a shard.
 _NAME_THE_MESH = frozenset(
@@ -54,23 +56,24 @@ class Split:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
 
-def runs_in_shard(stretch: Stretch) -> bool:
-    return not any(holds(stretch.graph.eqns[index], _NAME_THE_MESH) for index in stretch.rules)
+def runs_in_shard(loop: TileLoop) -> bool:
+    return not any(holds(loop.graph.eqns[index], _NAME_THE_MESH) for index in loop.rules)
 
 
 def shard_by_shard(
-    stretch: Stretch,
+    loop: TileLoop,
     split: Split,
-    rewrite: Callable[[ClosedJaxpr], ClosedJaxpr],
+    tiles: int = 1,
+    rewrite: Callable[[ClosedJaxpr], ClosedJaxpr] = lambda shard: shard,
     combines: bool = True,
 ) -> FlatFunction:
-    """The stretch on each device's own rows, after `rewrite`. Collectives come before and after.
+    """The loop on each device's own rows, in `tiles`. Collectives come before and after.
 
-    `rewrite` gets a jaxpr whose inputs are the shard's first row and its part of the stretch's.
+    `rewrite` gets a jaxpr whose inputs are the shard's first row and its part of the loop's.
     Unless it `combines` them, shares come out stacked.
     """
-    parts = [stretch.parts[var] for var in stretch.outputs]
-    size = stretch.rows // split.shards
+    parts = list(loop.outputs.values())
+    size = loop.rows // split.shards
     outer = jax.sharding.get_abstract_mesh()
     mesh = outer if outer.manual_axes else split.mesh
     manual = frozenset(mesh.axis_names) - split.others - {*outer.manual_axes}
@@ -92,28 +95,25 @@ def shard_by_shard(
             value, NamedSharding(mesh.abstract_mesh, partitions_of((*wanted,)))
         )
 
-    def run_shard(start: Any, *operands: Any) -> list[Any]:
-        return list(Tile(stretch.rows, size, start, is_shard=True).run(stretch, operands))
-
     def travelling(share: Any, var: Var) -> Any:
         """A share travels in the type of the whole, as under `jit`, unless a body rounded later."""
-        is_from_body = stretch.rules[stretch.graph.producer[var]].inner
+        is_from_body = loop.rules[loop.graph.producer[var]].inner
         return share if is_from_body else share.astype(var.aval.dtype)
 
     def local(starts: Any, *operands: Any) -> list[Any]:
-        args = (starts[0], *operands)
+        args, run_shard = (starts[0], *operands), partial(in_tiles_of_a_shard, loop, size, tiles)
         shard = inline_calls(_jax.trace(run_shard, [jax.typeof(arg) for arg in args]))
-        results = zip(jaxpr_as_fun(rewrite(shard))(*args), parts, stretch.outputs)
+        results = zip(jaxpr_as_fun(rewrite(shard))(*args), parts, loop.outputs)
         return [
             travelling(result, var)[None] if isinstance(part, Partial) else result
             for result, part, var in results
         ]
 
     def sharded(*args: Any) -> list[Any]:
-        whole = dict(zip(inputs_of(stretch), args))
+        whole = dict(zip(loop.arguments, args))
         # XLA can't lower `axis_index` where other axes are automatic.
         starts = jnp.arange(split.shards, dtype=jnp.int32) * size
-        operands = [(starts, 0), *((whole[var], axis) for var, axis in stretch.inputs)]
+        operands = [(starts, 0), *((whole[var], axis) for var, axis in loop.inputs)]
         results = jax.shard_map(
             local,
             mesh=mesh,
@@ -127,8 +127,8 @@ def shard_by_shard(
         return [
             COMBINE_SHARDS[part](result, (0,)).astype(var.aval.dtype)
             if isinstance(part, Partial)
-            else restated(stretch.graph, var, result)
-            for result, part, var in zip(results, parts, stretch.outputs)
+            else restated(loop.graph, var, result)
+            for result, part, var in zip(results, parts, loop.outputs)
         ]
 
     return sharded

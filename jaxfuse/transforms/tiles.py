@@ -1,4 +1,4 @@
-"""Running a stretch on one tile of its rows, and putting the tiles' results together."""
+"""Running a loop on one tile of its rows, and putting the tiles' results together."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from jaxfuse._jax.casts import cast_like, retype, vary, zeros
 from jaxfuse.analysis import purity
 from jaxfuse.analysis.axes import shifted
 from jaxfuse.analysis.shardings import spec_of, without
-from jaxfuse.analysis.tile_loops import Stretch, accumulator_dtype
+from jaxfuse.analysis.tile_loops import TileLoop, accumulator_dtype
 from jaxfuse.ir import (
     Control,
     Form,
@@ -87,18 +87,19 @@ class Tile:
         axes = _jax.varying_axes(jax.typeof(total))
         return new if _jax.checks_varying_axes() else retype(new, axes, axes)
 
-    def run(self, stretch: Stretch, operands: Sequence[Any]) -> Iterator[Any]:
-        """From the tile's part of each of the stretch's inputs, its part of each output.
+    def run(self, loop: TileLoop, operands: Sequence[Any]) -> Iterator[Any]:
+        """From the tile's part of each of the loop's inputs, its part of each output.
 
         Each is yielded as soon as it is traced, so that a caller can use it up there.
         """
-        values: _Values = dict(zip(stretch.inputs, operands, strict=True))
-        outputs = set(stretch.outputs)
-        for index in sorted(stretch.rules):
-            eqn = stretch.graph.eqns[index]
-            readers = [i for var in eqn.outvars for i in stretch.graph.consumers(var)]
-            self._apply(eqn, stretch.rules[index], values, stretch.rules.keys().isdisjoint(readers))
-            yield from (values[var, stretch.parts[var]] for var in eqn.outvars if var in outputs)
+        values: _Values = dict(zip(loop.inputs, operands, strict=True))
+        read = {source for sources in loop.sources for source in sources}
+        for number, (index, rule) in enumerate(loop.steps):
+            eqn = loop.graph.eqns[index]
+            self._apply(eqn, rule, values, widen=number not in read)
+            yield from (
+                values[v, loop.outputs[v]] for v in eqn.outvars if loop.yields.get(v) == number
+            )
 
     def _read(self, values: _Values, atom: Atom, part: Part) -> Any:
         if isinstance(atom, Var) and (atom, part) in values:
@@ -312,23 +313,19 @@ def _constraint_on(graph: Graph, atom: Atom) -> JaxprEqn | None:
     return eqn if eqn.primitive.name == "sharding_constraint" else None
 
 
-def derivatives_differ(stretch: Stretch) -> bool:
-    """Whether tiles would be differentiated otherwise than the stretch, and need its derivative.
+def derivatives_differ(loop: TileLoop) -> bool:
+    """Whether tiles would be differentiated otherwise than the loop, and need its derivative.
 
     They would for a custom rule, which can't be resized, and for ties in a maximum over rows.
     """
-    custom = any(holds(stretch.graph.eqns[i], primitives.CUSTOM_DERIVATIVES) for i in stretch.rules)
-    return custom or not {Partial.MAX, Partial.MIN}.isdisjoint(stretch.parts.values())
+    custom = any(holds(loop.graph.eqns[i], primitives.CUSTOM_DERIVATIVES) for i in loop.rules)
+    return custom or any({Partial.MAX, Partial.MIN} & {*rule.results} for _, rule in loop.steps)
 
 
-def holds_custom_vjp(stretch: Stretch, *beside: int) -> bool:
+def holds_custom_vjp(loop: TileLoop, *beside: int) -> bool:
     """Whether tiles need a derivative that holds one. JAX fails to batch such a rule."""
-    if not derivatives_differ(stretch):
+    if not derivatives_differ(loop):
         return False
-    eqns = [stretch.graph.eqns[index] for index in (*stretch.rules, *beside)]
+    eqns = [loop.graph.eqns[index] for index in (*loop.rules, *beside)]
     inner = (each for eqn in eqns for each in purity.contents(eqn, rules=True))
     return any(eqn.primitive.name in primitives.CUSTOM_VJPS for eqn in inner)
-
-
-def inputs_of(stretch: Stretch) -> list[Var]:
-    return list(dict.fromkeys(var for var, _ in stretch.inputs))

@@ -10,7 +10,7 @@ from jax import lax
 from jaxfuse import _jax
 from jaxfuse.analysis.axes import AxisWalk, tiled_axes
 from jaxfuse.analysis.dimensions import axis_rules_of
-from jaxfuse.analysis.tile_loops import Stretch
+from jaxfuse.analysis.tile_loops import TileLoop
 from jaxfuse.ir import Graph, inline_calls
 from jaxfuse.ir.axis_rules import Partial
 from jaxfuse.transforms.tiles import Tile, empty_total
@@ -65,13 +65,13 @@ PROGRAMS = {
 }
 
 
-def by_tiles(stretch, values):
-    parts = [stretch.parts[var] for var in stretch.outputs]
-    totals = list(map(empty_total, stretch.outputs, parts))
-    for start in range(stretch.rows):
-        tile = Tile(stretch.rows, 1, start)
-        operands = [tile.take(values[var], axis) for var, axis in stretch.inputs]
-        totals = list(map(tile.gather, totals, tile.run(stretch, operands), parts))
+def by_tiles(loop, values):
+    parts = [loop.outputs[var] for var in loop.outputs]
+    totals = list(map(empty_total, loop.outputs, parts))
+    for start in range(loop.rows):
+        tile = Tile(loop.rows, 1, start)
+        operands = [tile.take(values[var], axis) for var, axis in loop.inputs]
+        totals = list(map(tile.gather, totals, tile.run(loop, operands), parts))
     return totals
 
 
@@ -86,8 +86,8 @@ def test_each_axis_rule_reproduces_its_equation(program):
             values.update(zip(eqn.outvars, _jax.bind(eqn, operands)))
             for rule in axis_rules_of(eqn):
                 if all(var.aval.shape[axis] % 2 == 0 for var, axis in tiled_axes(eqn, rule)):
-                    stretch = Stretch(graph, 2, {index: rule})
-                    yield by_tiles(stretch, values), [values[var] for var in stretch.outputs]
+                    loop = TileLoop.of(graph, 2, {index: rule})
+                    yield by_tiles(loop, values), [values[var] for var in loop.outputs]
 
     checked = jax.jit(lambda x: list(pairs(x)))(normal(4, 6, 2))
     assert checked
@@ -98,7 +98,7 @@ def test_each_axis_rule_reproduces_its_equation(program):
 def parts_of_results(fun, *args):
     graph = Graph(inline_calls(jax.make_jaxpr(fun)(*args)))
     rules = AxisWalk(args[0].shape[0]).spread(graph, [(graph.invars[0], 0)]).rules
-    return [Stretch(graph, 0, rules).parts.get(var, "mixed") for var in graph.outvars]
+    return [TileLoop.of(graph, 0, rules).outputs.get(var, "mixed") for var in graph.outvars]
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from generated.forced import Recompute
 from helpers import matches_jit, messages, normal
 from jax import lax
 
 import jaxfuse
 from jaxfuse.ir import walk
-from jaxfuse.transforms.recompute import MOST_EFFORT, Recompute, RecomputeAcross, SegmentLoops
+from jaxfuse.transforms.recompute.across import RecomputeAcross, SegmentLoops
 from jaxfuse.transforms.tile_rows.regions import TileRegions
 
 ROWS = 251
@@ -151,9 +152,7 @@ def runs_of(name, fused, *args):
     return sum(eqn.primitive.name == name for eqn, _ in walk(fused.trace(*args).jaxpr))
 
 
-@pytest.mark.parametrize(
-    "passes", [[RecomputeAcross(MOST_EFFORT)], [SegmentLoops()]], ids=["cut", "all"]
-)
+@pytest.mark.parametrize("passes", [[RecomputeAcross()], [SegmentLoops()]], ids=["cut", "all"])
 def test_a_backward_loop_gets_both_sides_of_a_tie_from_one_run(passes):
     args = normal(16, 2, 64), normal(64, 2)
     tied, harmless = (
@@ -177,7 +176,7 @@ def test_a_residual_is_recomputed_only_with_its_maximum(layer):
         return x.sum()
 
     args = [normal(2, 64, seed=seed) for seed in range(4)], normal(64, 2)
-    fused = matches_jit(jax.grad(loss), *args, passes=[Recompute(MOST_EFFORT)], noisy=True)
+    fused = matches_jit(jax.grad(loss), *args, passes=[Recompute()], noisy=True)
     plain = jax.jit(jax.grad(loss))
     again = lambda name: runs_of(name, fused, *args) - runs_of(name, plain, *args)
     assert again("dot_general") >= again("reduce_max") > 0

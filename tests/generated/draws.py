@@ -10,13 +10,12 @@ import jax
 import jaxfuse
 from generated import operations as ops
 from generated import updates, wrappers
-from generated.forced import ShortSegments, TinyRegions
+from generated.forced import Recompute, ShortSegments, TinyRegions
 from generated.program import LOSSES, Program
 from generated.scope import PICKS
 from generated.transformations import Fuse, Grad, Scan, Shard, Vmap
 from generated.updates import Train
 from generated.wrappers import Layer
-from jaxfuse.transforms.recompute import MOST_EFFORT, Recompute
 
 SKIP = jaxfuse.SelectToCond("always")
 # Tables of operations. A program draws from a few, so that those meet often.
@@ -108,7 +107,7 @@ class Draw(random.Random):
             "FoldScatters": lambda: jaxfuse.FoldScatters("always"),
             "BatchRepeats": lambda: jaxfuse.BatchRepeats("always"),
             "SinkIntoLoops": lambda: jaxfuse.SinkIntoLoops("always"),
-            "Recompute": lambda: Recompute(self.choice([MOST_EFFORT, 1, 2.5])),
+            "Recompute": lambda: Recompute(*self.choice([(), (8,), (256, 0.5)])),
             "TileRegions": lambda: TinyRegions(
                 self.choice([(0,), (0,), (1,), (0, 1)]), self.choice([8, 40, 100])
             ),

@@ -3,10 +3,24 @@
 import dataclasses
 
 from jaxfuse.ir import inline_calls, size, walk
+from jaxfuse.transforms.recompute.across import RecomputeAcross
+from jaxfuse.transforms.recompute.unrolled import FLOPS_PER_BYTE, RecomputeUnrolled
 from jaxfuse.transforms.residuals import can_repeat
 from jaxfuse.transforms.scan_residuals import rewrite_scan_residuals
 from jaxfuse.transforms.segments import in_segments
 from jaxfuse.transforms.tile_rows.regions import TileRegions
+
+
+@dataclasses.dataclass(frozen=True)
+class Recompute:
+    """Both kinds of recomputation, at one price."""
+
+    flops_per_byte: float = FLOPS_PER_BYTE[-1]
+    share: float = 1
+
+    def run(self, jaxpr, context):
+        across = RecomputeAcross(self.flops_per_byte).run(jaxpr, context)
+        return RecomputeUnrolled(self.flops_per_byte, self.share).run(across, context)
 
 
 @dataclasses.dataclass(frozen=True)

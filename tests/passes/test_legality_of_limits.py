@@ -9,7 +9,8 @@ from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxfuse
-from jaxfuse.transforms.recompute import Offload, SegmentLoops
+from jaxfuse.transforms.recompute.across import SegmentLoops
+from jaxfuse.transforms.recompute.offload import Offload
 from jaxfuse.transforms.tile_rows.regions import TileRegions
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit

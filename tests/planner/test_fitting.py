@@ -14,7 +14,7 @@ from jax import lax
 import jaxfuse
 from benchmarks.workloads import place
 from jaxfuse.cost.compiled import host_bytes, peak_bytes
-from jaxfuse.transforms.recompute import Offload
+from jaxfuse.transforms.recompute.offload import Offload
 
 
 def step(w, x):

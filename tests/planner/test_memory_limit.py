@@ -4,6 +4,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from generated.forced import Recompute
 from helpers import assert_same, compiler_that_refuses, count, matches_jit, messages, normal
 from jax import lax
 
@@ -12,7 +13,6 @@ from benchmarks import workloads
 from jaxfuse.cost.compiled import peak_bytes
 from jaxfuse.cost.work import total_flops
 from jaxfuse.planner.sizes import parse_limit
-from jaxfuse.transforms.recompute import MOST_EFFORT, Recompute
 
 
 def rowwise(x, w):
@@ -99,7 +99,7 @@ def test_effects_happen_once_and_draws_stay(build):
         return normalised(jnp.where(jax.random.bernoulli(jax.random.key(0), 0.8, x.shape), x, 0), w)
 
     step, *args = build(layer)
-    fused = matches_jit(step, *args, passes=[Recompute(MOST_EFFORT)])
+    fused = matches_jit(step, *args, passes=[Recompute()])
     jax.effects_barrier()
     assert len(seen) == 2 * 8 and "recomputed" in messages(fused, *args, kind="applied")
 
@@ -107,7 +107,7 @@ def test_effects_happen_once_and_draws_stay(build):
 @pytest.mark.parametrize("build", [unrolled, scanned])
 def test_what_the_users_checkpoint_saves_stays_saved(build):
     step, *args = build(jax.checkpoint(normalised, policy=jax.checkpoint_policies.dots_saveable))
-    fused = matches_jit(step, *args, passes=[Recompute(MOST_EFFORT)])
+    fused = matches_jit(step, *args, passes=[Recompute()])
     plain = jaxfuse.fuse(step, passes=())
     assert count(fused, *args, name="dot_general") <= count(plain, *args, name="dot_general")
 
@@ -117,7 +117,7 @@ def test_a_nan_in_the_backward_pass_does_not_spread_to_recomputed_values():
     grad_x = jax.grad(lambda x, ws: sum(g.sum() for g in step(ws, x)[:1]))
     x = x.at[0, 0].set(jnp.nan)
     assert_same(
-        jaxfuse.fuse(grad_x, passes=[Recompute(3)], strict=True)(x, weights), grad_x(x, weights)
+        jaxfuse.fuse(grad_x, passes=[Recompute(256)], strict=True)(x, weights), grad_x(x, weights)
     )
 
 
@@ -125,7 +125,7 @@ def test_recomputation_shows_on_a_gpu(h100s):
     step, *args = unrolled(normalised)
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct([16 * n for n in a.shape], a.dtype), args)
     args = workloads.place(shapes, h100s())
-    fused = jaxfuse.fuse(step, passes=[Recompute(MOST_EFFORT)], strict=True)
+    fused = jaxfuse.fuse(step, passes=[Recompute()], strict=True)
     assert peak(fused, *args) < 0.6 * peak(jax.jit(step), *args)
     assert "58.5 GiB" in messages(
         jaxfuse.fuse(jnp.sin, memory_limit="auto"), args[1], kind="declined"
@@ -178,7 +178,7 @@ def test_recomputes_beside_partial_sums():
     with jax.set_mesh(mesh):
         args = jax.device_put(weights, jax.P()), jax.device_put(x, jax.P("d"))
         whole = lambda *args: jax.reshard(step(*args), jax.P())
-        fused = matches_jit(whole, *args, passes=[Recompute(MOST_EFFORT)])
+        fused = matches_jit(whole, *args, passes=[Recompute()])
         assert "recomputed" in messages(fused, *args, kind="applied")
 
 

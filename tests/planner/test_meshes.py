@@ -6,13 +6,14 @@ import numpy as np
 import optax
 import pytest
 from flax.training.train_state import TrainState
+from generated.forced import Recompute
 from helpers import assert_same, count, matches_jit, messages, normal
 from jax import lax
 
 import jaxfuse
 from benchmarks.experts import llm
 from jaxfuse.cost.traffic import bytes_sent
-from jaxfuse.transforms.recompute import MOST_EFFORT, Offload, Recompute
+from jaxfuse.transforms.recompute.offload import Offload
 from jaxfuse.transforms.tile_rows.regions import TileRegions
 
 
@@ -84,7 +85,7 @@ def test_offloaded_residuals_give_the_same_gradients(mesh, scanned):
         return (x**2).mean()
 
     grad, args = jax.grad(layers if scanned else unrolled), placed(mesh)
-    fused = matches_jit(grad, *args, passes=[Recompute(MOST_EFFORT), Offload()])
+    fused = matches_jit(grad, *args, passes=[Recompute(), Offload()])
     assert count(fused, *args, name="device_put") >= 2
 
 

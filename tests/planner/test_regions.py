@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxfuse
 from jaxfuse.cost.compiled import temporary_bytes
-from jaxfuse.transforms.recompute import SegmentLoops
+from jaxfuse.transforms.recompute.across import SegmentLoops
 from jaxfuse.transforms.tile_rows.regions import TileRegions
 from jaxfuse.transforms.windows import flat_position
 

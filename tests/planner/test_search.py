@@ -33,7 +33,7 @@ def test_the_order_of_the_default_passes_does_not_matter(rows):
     ]
     assert len({str(each.trace(*args).jaxpr) for each in steps}) == 1
     if CPU.compiler.keeps_fences or rows > 64:  # Otherwise no pass can gain.
-        assert steps[0]._prepared_for(tuple(args)).rewritten.stages
+        assert messages(steps[0], *args, kind="applied").count("\n")
 
 
 def test_forced_passes_and_a_users_own_keep_their_order():

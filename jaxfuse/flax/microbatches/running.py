@@ -8,15 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var
 
-from jaxfuse import _jax
 from jaxfuse._jax.casts import cast_like
-from jaxfuse.analysis.tile_loops import Stretch, accumulator_dtype
+from jaxfuse.analysis.tile_loops import TileLoop, accumulator_dtype
 from jaxfuse.flax.microbatches.schedule import Schedule
 from jaxfuse.ir.axis_rules import Part, Partial
 from jaxfuse.transforms.shards import COMBINE_SHARDS
-from jaxfuse.transforms.splicing import FlatFunction, as_function, with_derivative_of
-from jaxfuse.transforms.tile_loop import fold_tiles, tile_loop
-from jaxfuse.transforms.tiles import Tile, derivatives_differ, empty_total, inputs_of
+from jaxfuse.transforms.splicing import FlatFunction, as_function
+from jaxfuse.transforms.tile_loop import in_tiles_of_a_shard, tile_loop, with_its_derivative
 
 
 def run_schedule(chosen: Schedule, arguments: Sequence[Any], devices: int) -> list[Any]:
@@ -36,31 +34,22 @@ def run_schedule(chosen: Schedule, arguments: Sequence[Any], devices: int) -> li
 
     pending = set(chosen.whole)
     for loop in chosen.loops:
-        run_whole(loop.awaited & pending)
-        pending -= loop.awaited
-        stretch = loop.stretch
-        inputs, outputs = inputs_of(stretch), stretch.outputs
-        fun = _on_each_device(stretch) if devices > 1 else tile_loop(stretch, stretch.rows)
-        if derivatives_differ(stretch):
-            reference = as_function(stretch.graph, stretch.rules.keys(), inputs, outputs)
-            fun = with_derivative_of(reference, fun)
-        call(fun, inputs, outputs)
+        run_whole(awaited := graph.ancestors(loop.rules) & pending)
+        pending -= awaited
+        fun = _on_each_device(loop) if devices > 1 else tile_loop(loop, loop.rows)
+        call(with_its_derivative(loop, fun), loop.arguments, list(loop.outputs))
     run_whole(pending)
     return [values[atom] if isinstance(atom, Var) else atom.val for atom in graph.outvars]
 
 
-def _on_each_device(stretch: Stretch) -> FlatFunction:
+def _on_each_device(loop: TileLoop) -> FlatFunction:
     """Each device loops over its own rows. Then the sums are reduced once, in their wide types."""
     mesh = jax.sharding.get_abstract_mesh()
-    axes, rows = mesh.axis_names, stretch.rows // mesh.size
-    parts = [stretch.parts[var] for var in stretch.outputs]
+    axes, rows = mesh.axis_names, loop.rows // mesh.size
+    parts = list(loop.outputs.values())
 
     def spec(part: Part) -> jax.P:
         return jax.P(*[None] * part, axes) if isinstance(part, int) else jax.P()
-
-    def own_total(var: Var, part: Part) -> Any:
-        shape = [n // mesh.size if axis == part else n for axis, n in enumerate(var.aval.shape)]
-        return empty_total(Var(_jax.ShapedArray(tuple(shape), var.aval.dtype)), part)
 
     def reduced(total: Any, var: Var, part: Part) -> Any:
         if part is Partial.SUM:
@@ -70,28 +59,18 @@ def _on_each_device(stretch: Stretch) -> FlatFunction:
         return total
 
     def local(*inputs: Any) -> list[Any]:
-        first = lax.axis_index(axes) * rows
-
-        def run(tile: Tile, operands: Sequence[Any]) -> Any:
-            among_all = Tile(stretch.rows, tile.size, first + tile.start, is_shard=True)
-            return among_all.run(stretch, operands)
-
-        if rows == 1:
-            totals = run(Tile(1, 1, 0), inputs)
-        else:
-            empty = list(map(own_total, stretch.outputs, parts))
-            totals = fold_tiles(stretch, rows, rows, run, inputs, empty)
-        return list(map(reduced, map(jnp.asarray, totals), stretch.outputs, parts))
+        totals = in_tiles_of_a_shard(loop, rows, rows, lax.axis_index(axes) * rows, *inputs)
+        return list(map(reduced, map(jnp.asarray, totals), loop.outputs, parts))
 
     def sharded(*args: Any) -> list[Any]:
-        whole = dict(zip(inputs_of(stretch), args))
+        whole = dict(zip(loop.arguments, args))
         totals = jax.shard_map(
             local,
-            in_specs=tuple(spec(axis) for _, axis in stretch.inputs),
+            in_specs=tuple(spec(axis) for _, axis in loop.inputs),
             out_specs=list(map(spec, parts)),
             check_vma=False,
-        )(*(whole[var] for var, _ in stretch.inputs))
-        pairs = zip(totals, stretch.outputs)
+        )(*(whole[var] for var, _ in loop.inputs))
+        pairs = zip(totals, loop.outputs)
         return [cast_like(total.astype(var.aval.dtype), var.aval) for total, var in pairs]
 
     return sharded

@@ -11,20 +11,11 @@ from collections.abc import Mapping, Sequence
 
 from jax.extend.core import Var
 
-from jaxfuse import _jax
 from jaxfuse.analysis.axes import Spread
-from jaxfuse.analysis.tile_loops import Stretch, stays_in_tile
+from jaxfuse.analysis.tile_loops import TileLoop, stays_in_tile
 from jaxfuse.flax.microbatches.following import Batch
 from jaxfuse.ir import Graph, bodies, is_inexact, primitives, rule_for
 from jaxfuse.ir.axis_rules import AxisRule
-
-
-@dataclasses.dataclass(frozen=True)
-class Loop:
-    """`stretch` is a jaxpr of its own. It runs after the equations in `awaited`."""
-
-    stretch: Stretch
-    awaited: set[int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +31,7 @@ class Schedule:
     graph: Graph
     batch: Batch
     spread: Spread
-    loops: Sequence[Loop]
+    loops: Sequence[TileLoop]
     whole: set[int]
     prologue: set[int]
     turns: set[int]
@@ -76,8 +67,7 @@ def schedule(graph: Graph, batch: Batch, rows: int, spread: Spread) -> Schedule:
         ]
         if outputs:
             members = _needed_for(graph, rules, outputs, tiled - whole, prologue, kept)
-            stretch = _stretch(graph, rows, rules, members, outputs)
-            loops.append(Loop(stretch, graph.ancestors(members) & whole))
+            loops.append(TileLoop.of(graph, rows, rules, members, outputs))
             kept.update(outputs)
     return Schedule(graph, batch, spread, loops, whole, prologue, turns)
 
@@ -124,11 +114,3 @@ def _needed_for(
         ):
             members.add(index)
     return sorted(members)
-
-
-def _stretch(
-    graph: Graph, rows: int, rules: Mapping[int, AxisRule], members: list[int], outputs: list[Var]
-) -> Stretch:
-    eqns = [graph.eqns[index] for index in members]
-    own = Graph(_jax.detached(graph.jaxpr, eqns, graph.inputs_of(members), outputs))
-    return Stretch(own, rows, {at: rules[index] for at, index in enumerate(members)})

@@ -21,7 +21,7 @@ _WAY_OUT = "pass weight_fn to call loss_fn on each microbatch, and average the r
 
 def judge(chosen: Schedule, accumulate: int, devices: int) -> tuple[bool, list[Finding]]:
     """Whether to run the schedule, and not the gradient as it was traced."""
-    if devices > 1 and not all(runs_in_shard(loop.stretch) for loop in chosen.loops):
+    if devices > 1 and not all(map(runs_in_shard, chosen.loops)):
         reason = "loss_fn holds work that names the whole mesh, so the batch is computed whole"
         return False, [Finding("declined", reason, hint=_WAY_OUT)]
     share, culprit = _whole_share(chosen)

@@ -16,12 +16,12 @@ from jaxfuse.transforms.tiles import Tile, derivatives_differ, empty_total, rest
 
 def overwritten(plan: LayerUpdates, preferred: Mapping[Var, Var]) -> dict[Var, Var]:
     """For each updated stack, the old one that it is written over. Any choice gives equal results."""
-    stretch, graph = plan.stretch, plan.stretch.graph
-    read = set(stretch.inputs)
-    new = [var for var in variables(graph.outvars) if isinstance(stretch.parts.get(var), int)]
+    updates, graph = plan.updates, plan.updates.graph
+    read = set(updates.inputs)
+    new = [var for var in variables(graph.outvars) if isinstance(updates.outputs.get(var), int)]
 
     def fits(old: Var, var: Var) -> bool:
-        return (old, stretch.parts[var]) in read and old.aval == var.aval
+        return (old, updates.outputs[var]) in read and old.aval == var.aval
 
     pairs = {var: preferred[var] for var in new if var in preferred and fits(preferred[var], var)}
     taken = set(pairs.values())
@@ -34,14 +34,14 @@ def overwritten(plan: LayerUpdates, preferred: Mapping[Var, Var]) -> dict[Var, V
 
 def update_in_loop(plan: LayerUpdates, in_place: Mapping[Var, Var], fenced: bool) -> ClosedJaxpr:
     """With `fenced`, barriers part each trip's reads from its writes, or XLA:CPU copies the stacks."""
-    stretch, graph = plan.stretch, plan.stretch.graph
+    updates, graph = plan.updates, plan.updates.graph
     scan = Loop(graph.eqns[plan.loop])
-    group = [plan.loop, *stretch.rules]
+    group = [plan.loop, *updates.rules]
     inputs, outputs = graph.inputs_of(group), graph.outputs_of(group)
-    parts = [stretch.parts[var] for var in stretch.outputs]
+    parts = list(updates.outputs.values())
     kept_ys = [y for y in scan.ys if y in set(outputs)]
     carried: dict[tuple[Var, Any], Var] = {
-        (old, stretch.parts[new]): new for new, old in in_place.items()
+        (old, updates.outputs[new]): new for new, old in in_place.items()
     }
     is_carried = [isinstance(x, Var) and (x, 0) in carried for x in scan.xs]
     fence = barrier if fenced else lambda *values: list(values)
@@ -54,7 +54,7 @@ def update_in_loop(plan: LayerUpdates, in_place: Mapping[Var, Var], fenced: bool
 
         def step(state: tuple[list[Any], list[Any]], x: tuple[Any, list[Any]]) -> tuple[Any, Any]:
             (carry, totals), (index, given) = state, x
-            tile, stacks = Tile(scan.length, 1, index), dict(zip(stretch.outputs, totals))
+            tile, stacks = Tile(scan.length, 1, index), dict(zip(updates.outputs, totals))
             rows = [tile.take(stacks[new], axis) for (_, axis), new in carried.items()]
             held = dict(zip(carried, fence(*rows)))
             others = iter(given)
@@ -64,25 +64,25 @@ def update_in_loop(plan: LayerUpdates, in_place: Mapping[Var, Var], fenced: bool
             held |= {(y, 0): lax.expand_dims(layer[y], [0]) for y in plan.gradients}
             operands = [
                 held[var, axis] if (var, axis) in held else tile.take(whole[var], axis)
-                for var, axis in stretch.inputs
+                for var, axis in updates.inputs
             ]
-            results = fence(*tile.run(stretch, operands))
+            results = fence(*tile.run(updates, operands))
             return (carry, list(map(tile.gather, totals, results, parts))), [
                 layer[y] for y in kept_ys
             ]
 
         totals = [
             whole[in_place[var]] if var in in_place else empty_total(var, part)
-            for var, part in zip(stretch.outputs, parts)
+            for var, part in zip(updates.outputs, parts)
         ]
         rest = [x for x, own in zip(xs, is_carried) if not own]
         (final, totals), ys = scan.run(step, (init, totals), (jnp.arange(scan.length), rest))
-        totals = [restated(graph, var, total) for var, total in zip(stretch.outputs, totals)]
-        results = dict(zip([*scan.final, *kept_ys, *stretch.outputs], [*final, *ys, *totals]))
+        totals = [restated(graph, var, total) for var, total in zip(updates.outputs, totals)]
+        results = dict(zip([*scan.final, *kept_ys, *updates.outputs], [*final, *ys, *totals]))
         return [results[var].astype(var.aval.dtype) for var in outputs]
 
     fun: Any = looped
-    if derivatives_differ(stretch):
+    if derivatives_differ(updates):
         fun = with_derivative_of(as_function(graph, group, inputs, outputs), looped)
     edit = Edit(graph)
     edit.replace(group, fun, inputs, outputs, at=plan.loop)

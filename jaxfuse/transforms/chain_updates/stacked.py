@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse import _jax
 from jaxfuse.analysis.axes import AxisWalk, tiled_axes
 from jaxfuse.analysis.dimensions import mesh_axes
-from jaxfuse.analysis.tile_loops import Stretch, phases, stays_in_tile
+from jaxfuse.analysis.tile_loops import TileLoop, phases, stays_in_tile
 from jaxfuse.ir import (
     Graph,
     bodies,
@@ -24,7 +24,7 @@ class LayerUpdates:
     """The updates that can join the loop at `loop`, their gradients, and what blocks the others."""
 
     loop: int
-    stretch: Stretch
+    updates: TileLoop
     gradients: list[Var]
     blockers: list[tuple[str, JaxprEqn]]
 
@@ -49,11 +49,11 @@ def plan_layers(graph: Graph, loop: int) -> LayerUpdates:
 
     moved: set[int] = set()
     consumed, blockers = [], []
-    whole = Stretch(graph, scan.length, rules)
     for group in connected_groups([*gradients, *sorted(members)], related):
         own = [node for node in group if isinstance(node, Var)]
         inside = {node for node in group if not isinstance(node, Var)}
-        stacks = [var for var in graph.outputs_of(inside) if isinstance(whole.parts[var], int)]
+        leaving = TileLoop.of(graph, scan.length, rules, inside).outputs
+        stacks = [var for var, part in leaving.items() if isinstance(part, int)]
         # A gradient, or a stack on the way to an update, that outlives the loop spoils the gain.
         escaping = [*own, *(var for var in stacks if var not in graph.returned)]
         readers = sorted({i for var in escaping for i in graph.consumers(var)} - inside)
@@ -64,8 +64,8 @@ def plan_layers(graph: Graph, loop: int) -> LayerUpdates:
             consumed += own
     rules |= usable
     _add_feeders(graph, rules, moved, excluded=later | graph.ancestors([loop]))
-    stretch = Stretch(graph, scan.length, rules).restricted_to(moved)
-    return LayerUpdates(loop, stretch, consumed, [each for each in blockers if each])
+    updates = TileLoop.of(graph, scan.length, rules, moved)
+    return LayerUpdates(loop, updates, consumed, [each for each in blockers if each])
 
 
 def _splits(eqn: JaxprEqn, rule: AxisRule) -> bool:

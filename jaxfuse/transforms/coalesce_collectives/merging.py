@@ -21,7 +21,7 @@ from jaxfuse._jax import Atom, AxisName
 from jaxfuse._jax.casts import cast_like, zeros
 from jaxfuse.analysis.numbers import at_least_float32, is_zero, wider
 from jaxfuse.analysis.shardings import Shardings
-from jaxfuse.analysis.tile_loops import Stretch
+from jaxfuse.analysis.tile_loops import TileLoop
 from jaxfuse.arguments import format_bytes
 from jaxfuse.context import Context, target_of
 from jaxfuse.ir import LOOPS, Form, Graph, Scope, control, form_of, is_array, variables
@@ -40,7 +40,7 @@ from jaxfuse.transforms.coalesce_collectives.shares import Shares, Step
 from jaxfuse.transforms.shards import Split, shard_by_shard
 from jaxfuse.transforms.splicing import Edit
 from jaxfuse.transforms.sums import cast, with_wide_shares
-from jaxfuse.transforms.tiles import inputs_of, restated
+from jaxfuse.transforms.tiles import restated
 
 # XLA partitions these along a batch dimension, which leaves them open to tiling.
 _BATCHED = frozenset({"dot_general", "reduce_sum"})
@@ -308,14 +308,14 @@ class _Runner:
         ]
         own = _jax.with_variables(eqn, [Var(atom.aval) for atom in eqn.invars])
         alone = _jax.trace(lambda: [], [])
-        stretch = Stretch(
+        loop = TileLoop.of(
             Graph(_jax.detached(alone, [own], variables(own.invars), own.outvars)),
             self.split.shards,
             {0: rule},
         )
         given = dict(zip(own.invars, operands))
-        fun = shard_by_shard(stretch, self.split, lambda shard: shard, combines=False)
-        [shares] = fun(*(given[var] for var in inputs_of(stretch)))
+        fun = shard_by_shard(loop, self.split, combines=False)
+        [shares] = fun(*(given[var] for var in loop.arguments))
         dtype = functools.reduce(wider, (each.dtype for each in bases), shares.dtype)
         return sum((cast(each, dtype) for each in bases), cast(shares, dtype))
 

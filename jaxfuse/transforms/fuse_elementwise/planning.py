@@ -21,7 +21,6 @@ from jaxfuse.transforms.fuse_elementwise.buffers import Boundary, Threading, ove
 from jaxfuse.transforms.fuse_elementwise.chains import MAX_BUFFERS, Chain, find_chains
 from jaxfuse.transforms.fuse_elementwise.equations import is_elementwise
 from jaxfuse.transforms.fuse_elementwise.placement import Placement, place
-from jaxfuse.transforms.offering import Terms
 
 # Each leaf has its own code in a kernel, and its operands wait for all the others'.
 MAX_LEAVES = 16
@@ -58,7 +57,7 @@ _Placed = tuple[Chain, Placement]
 def plan(
     graph: Graph,
     *,
-    terms: Terms | None,
+    spare_bytes: int | None,
     target: Target,
     min_ops: int,
     lacking: Collection[str],
@@ -69,7 +68,7 @@ def plan(
 
     Args:
         graph: The jaxpr.
-        terms: The planner's, or `None` to take all that is legal.
+        spare_bytes: What kernels may add to the peak, or `None` to take all that is legal.
         target: The device.
         min_ops: The fewest operations that make a chain.
         lacking: The operations that the back end doesn't have.
@@ -77,9 +76,11 @@ def plan(
         shardings: What is known of the inputs' shardings, or `None` on one device.
     """
     chains = find_chains(graph, lacking)
-    declined = list(_splits(graph, chains, lacking)) if terms is None else []
+    declined = list(_splits(graph, chains, lacking)) if spare_bytes is None else []
     threading = boundary.threading
-    objections = terms and profit.Objections(graph, chains, boundary, terms)
+    objections = None
+    if spare_bytes is not None:
+        objections = profit.Objections(graph, chains, boundary, target, spare_bytes)
 
     def decline(chains: Iterable[Chain], reason: str) -> None:
         declined.extend(

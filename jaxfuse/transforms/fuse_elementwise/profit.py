@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import Var
 
 from jaxfuse.analysis.twins import first_twins
+from jaxfuse.cost import Target
 from jaxfuse.cost.stored import ALIGNMENT, is_surely_stored
 from jaxfuse.ir import (
     Graph,
@@ -22,7 +23,6 @@ from jaxfuse.ir import (
 from jaxfuse.kernels.group import Leaf
 from jaxfuse.transforms.fuse_elementwise.buffers import Boundary, overwritten
 from jaxfuse.transforms.fuse_elementwise.chains import Chain
-from jaxfuse.transforms.offering import Terms
 
 _SCALAR_WORK = primitives.ELEMENTWISE | {"stage"}
 
@@ -31,9 +31,14 @@ class Objections:
     """Why chains are better left to XLA."""
 
     def __init__(
-        self, graph: Graph, chains: Sequence[Chain], boundary: Boundary, terms: Terms
+        self,
+        graph: Graph,
+        chains: Sequence[Chain],
+        boundary: Boundary,
+        target: Target,
+        spare_bytes: int,
     ) -> None:
-        self._terms = terms
+        self._target, self._spare_bytes = target, spare_bytes
         self._graph, self._chains, self._boundary = graph, chains, boundary
 
     def to(self, chain: Chain) -> str | None:
@@ -41,7 +46,7 @@ class Objections:
         graph, results = self._graph, chain.translation.results
         if not self._updates_state(chain):
             return "it updates no state, and XLA fuses it with its neighbours"
-        if chain.size > self._terms.target.launch_bound_elements:
+        if chain.size > self._target.launch_bound_elements:
             return "its arrays are large enough for XLA's own kernel to be bound by memory"
         arrays = [*(var for var, _ in chain.translation.operands if size(var) > 1), *results]
         if any(size(var) < chain.size or var.aval.dtype == np.bool_ for var in arrays):
@@ -64,7 +69,7 @@ class Objections:
 
     def to_sharing(self, leaves: Sequence[tuple[Chain, Leaf]], launches: int) -> str | None:
         """The objection to running these chains in that many launches."""
-        if len(leaves) < self._terms.target.least_shared_launches:
+        if len(leaves) < self._target.least_shared_launches:
             return "too few others could share its launch"
         threading = self._boundary.threading
         for chain, leaf in leaves:
@@ -79,10 +84,6 @@ class Objections:
         if ALIGNMENT * (scalars + sums + launches) > self._spare_bytes and scalars + sums:
             return "the step is so small that the kernel's scalars would raise peak memory"
         return None
-
-    @functools.cached_property
-    def _spare_bytes(self) -> float:
-        return self._terms.spare_bytes(sum(map(nbytes, self._graph.invars)))
 
     @functools.cached_property
     def _first_equal(self) -> dict[Var, Var]:
@@ -111,11 +112,7 @@ class Objections:
         costs = [
             sum(nbytes(v) for v in each.dense_operands if v in graph.producer) for each in chains
         ]
-        if not any(costs):
-            return [True] * len(chains)
-        temporaries = self._terms.estimate(graph.jaxpr, outermost=False).timeline.gross_peak
-        spare = self._terms.spare_bytes(sum(map(nbytes, graph.invars)) + temporaries)
-        fits = [False] * len(chains)
+        spare, fits = self._spare_bytes, [False] * len(chains)
         for index in sorted(range(len(chains)), key=costs.__getitem__):
             spare -= costs[index]
             fits[index] = spare >= 0

@@ -7,7 +7,7 @@ dw = scan over hs, ts, reversed           ->    dw = scan over xs, reversed: h =
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from jax.extend.core import ClosedJaxpr, Var
 
@@ -16,13 +16,16 @@ from jaxfuse.analysis.shardings import Shardings
 from jaxfuse.analysis.ties import Run, Tie, Ties
 from jaxfuse.arguments import format_bytes, format_flops
 from jaxfuse.context import Context, shardings_in, target_of
+from jaxfuse.cost import Estimate
 from jaxfuse.cost.work import flops, total_flops
 from jaxfuse.ir import Form, Graph, Scope, form_of, inline_calls, nbytes, variables
 from jaxfuse.ir.scopes import rewrite_bodies
 from jaxfuse.transforms import shard_maps
-from jaxfuse.transforms.recompute.unrolled import FLOPS_PER_BYTE, summary
+from jaxfuse.transforms.actions import Finder, Forced, power_of_two
+from jaxfuse.transforms.recompute.unrolled import FLOPS_PER_BYTE, LEAST_SHARE, summary
 from jaxfuse.transforms.residuals import can_repeat, cheapest_cut
 from jaxfuse.transforms.scan_residuals import ScanResiduals, rewrite_scan_residuals
+from jaxfuse.transforms.scheduler import schedule_as_usual
 from jaxfuse.transforms.segments import in_segments, segment_steps, segmented_bytes
 from jaxfuse.transforms.stacked_residuals import plan_stacked, recompute_stacked
 
@@ -31,21 +34,35 @@ _SEGMENTS_PAY = 0.6
 
 
 @dataclasses.dataclass(frozen=True)
-class RecomputeAcross:
-    """Hands on fewer bytes. With no `effort` it only joins the halves of each `shard_map`."""
+class JoinShardMaps(Forced):
+    """Joins each `shard_map` with its gradient, so that other rewrites see the residuals."""
 
-    effort: float
+    resort = 1
 
-    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
-        price = FLOPS_PER_BYTE[math.ceil(self.effort)]
-        flat = inline_calls(jaxpr)
+    def apply(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+        joined = _across_shard_maps(0, context, flat := inline_calls(jaxpr), Scope())
+        return jaxpr if joined is flat else joined
+
+
+@dataclasses.dataclass(frozen=True)
+class RecomputeAcross(Forced):
+    """Hands on fewer bytes, at this price for each."""
+
+    flops_per_byte: float = FLOPS_PER_BYTE[-1]
+
+    resort = 3
+
+    def milder(self) -> Sequence[Sequence[Finder]]:
+        return [[RecomputeAcross(n) for n in FLOPS_PER_BYTE if 0 < n < self.flops_per_byte]]
+
+    def apply(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+        price, flat = self.flops_per_byte, inline_calls(jaxpr)
         whole = _across_shard_maps(price, context, flat, Scope())
-        if price:
-            shardings = shardings_in(context, whole)
-            whole = rewrite_scan_residuals(
-                whole, functools.partial(_stack_less, price, shardings, context)
-            )
-        return jaxpr if whole is flat else whole
+        stack_less = functools.partial(_stack_less, price, shardings_in(context, whole), context)
+        if (whole := rewrite_scan_residuals(whole, stack_less)) is flat:
+            return jaxpr
+        schedule_as_usual(context)
+        return whole
 
 
 def _stack_less(
@@ -99,7 +116,7 @@ def _hand_on_less(
 
 
 @dataclasses.dataclass(frozen=True)
-class SegmentLoops:
+class SegmentLoops(Forced):
     """Has long loops store a carry for each segment, so that memory grows with their length's root.
 
     Args:
@@ -108,7 +125,12 @@ class SegmentLoops:
 
     least_bytes: float = 0
 
-    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+    resort = 4
+
+    def stronger(self, jaxpr: ClosedJaxpr, estimate: Estimate, aim: float) -> Iterable[Finder]:
+        return [SegmentLoops(min(self.least_bytes or math.inf, power_of_two(LEAST_SHARE * aim)))]
+
+    def apply(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         shardings = shardings_in(context, flat := inline_calls(jaxpr))
 
         def rewrite(scans: ScanResiduals, scope: Scope) -> ClosedJaxpr | None:

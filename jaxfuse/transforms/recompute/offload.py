@@ -5,7 +5,8 @@ dw = scan over xs, reversed         ->    dw = scan over xs, reversed: x = devic
 """
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -14,8 +15,10 @@ from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
 from jaxfuse import _jax
 from jaxfuse.arguments import format_bytes
 from jaxfuse.context import Context, shardings_in
+from jaxfuse.cost import Estimate
 from jaxfuse.ir import Graph, Scope, inline_calls, is_array, nbytes
-from jaxfuse.transforms.recompute.unrolled import cotangent_at
+from jaxfuse.transforms.actions import Finder, Forced, power_of_two
+from jaxfuse.transforms.recompute.unrolled import LEAST_SHARE, cotangent_at
 from jaxfuse.transforms.scan_residuals import ScanResiduals, rewrite_scan_residuals
 from jaxfuse.transforms.splicing import Edit, barrier
 
@@ -24,7 +27,7 @@ _SHARE_OF_THE_POOL = 0.95
 
 
 @dataclasses.dataclass(frozen=True)
-class Offload:
+class Offload(Forced):
     """Moves residuals that take at least `least_bytes` of a device, with those of their size.
 
     It stops where the pool of pinned memory ends.
@@ -32,7 +35,12 @@ class Offload:
 
     least_bytes: float = 0
 
-    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+    resort = 4
+
+    def stronger(self, jaxpr: ClosedJaxpr, estimate: Estimate, aim: float) -> Iterable[Finder]:
+        return [Offload(min(self.least_bytes or math.inf, power_of_two(LEAST_SHARE * aim)))]
+
+    def apply(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         if context.nested:
             context.declined("a gradient may be taken outside, and JAX would leave it on the host")
             return jaxpr

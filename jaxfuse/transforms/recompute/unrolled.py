@@ -6,9 +6,8 @@ dw = backward g t                           dw = backward g (tanh h), once g is 
 """
 
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +22,7 @@ from jaxfuse.analysis.sensitivity import Surroundings
 from jaxfuse.analysis.ties import Ties
 from jaxfuse.arguments import format_bytes, format_flops
 from jaxfuse.context import Context, shardings_in, target_of
+from jaxfuse.cost import Estimate
 from jaxfuse.cost.work import flops
 from jaxfuse.ir import (
     LOOPS,
@@ -38,35 +38,52 @@ from jaxfuse.ir import (
     variables,
 )
 from jaxfuse.ir.inlining import copy_into
+from jaxfuse.transforms.actions import Finder, Forced, power_of_two
 from jaxfuse.transforms.residuals import Cut, cheapest_cut
+from jaxfuse.transforms.scheduler import schedule_as_usual
 from jaxfuse.transforms.splicing import Edit, barrier
 
-# How many FLOPs a byte of memory is worth, at each whole level of effort.
+# The prices that are tried: how many FLOPs a byte of memory is worth.
 FLOPS_PER_BYTE = (0, 8, 64, 256, 1024, 1e6)
-MOST_EFFORT = len(FLOPS_PER_BYTE) - 1
+# Residuals are worth a change to their loop from this part of the aim on.
+LEAST_SHARE = 1 / 8
 _MOST_SEGMENTS = 128
 
 
 @dataclasses.dataclass(frozen=True)
-class RecomputeUnrolled:
+class RecomputeUnrolled(Forced):
     """Stores fewer residuals, starting with those that free the most bytes for the least work.
 
-    Args:
-        effort: From 0 to `MOST_EFFORT`. A fraction takes that part of the forward pass, from its
-            start, to the next level.
+    Attributes:
+        share: The part of the forward pass, from its start, that has this price. The rest has the
+            one below it.
         least_bytes: A loop's body that would free less, such as one of a tile, is left as it is.
     """
 
-    effort: float
-    least_bytes: float = 0
+    flops_per_byte: float = FLOPS_PER_BYTE[-1]
+    share: float = 1
+    least_bytes: int = 0
 
-    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+    resort = 3
+
+    def stronger(self, jaxpr: ClosedJaxpr, estimate: Estimate, aim: float) -> Iterable[Finder]:
+        least_bytes = self.least_bytes or power_of_two(LEAST_SHARE * aim)
+        return [RecomputeUnrolled(least_bytes=least_bytes)]
+
+    def milder(self) -> Sequence[Sequence[Finder]]:
+        steps = itertools.product(FLOPS_PER_BYTE[1:], (0.25, 0.5, 0.75, 1))
+        below = (each for each in steps if each < (self.flops_per_byte, self.share))
+        return [[RecomputeUnrolled(*each, self.least_bytes) for each in below]]
+
+    def apply(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         shardings = shardings_in(context, flat := inline_calls(jaxpr))
 
         def rewrite(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
             if scope.within(Form.CHECKPOINT) or not any(map(_jax.is_backward, body.eqns)):
                 return body
-            if not (segments := plan(graph := Graph(body), self.effort, context)):
+            if not (
+                segments := plan(graph := Graph(body), self.flops_per_byte, self.share, context)
+            ):
                 return body
             largest = max((var for each in segments for var in each.dropped), key=nbytes)
             shards = shardings.shards(largest)
@@ -79,7 +96,10 @@ class RecomputeUnrolled:
             return _rewrite(graph, segments, target_of(context).compiler.orders_by_barriers)
 
         rewritten = descend(flat, rewrite)
-        return jaxpr if rewritten is flat else rewritten
+        if rewritten is flat:
+            return jaxpr
+        schedule_as_usual(context)
+        return rewritten
 
 
 def summary(freed: int, work: int) -> str:
@@ -97,7 +117,7 @@ class Segment:
     freed_bytes: int
 
 
-def plan(graph: Graph, effort: float, context: Context) -> list[Segment]:
+def plan(graph: Graph, flops_per_byte: float, share: float, context: Context) -> list[Segment]:
     backward = {index for index, eqn in enumerate(graph.eqns) if _jax.is_backward(eqn)}
     forward = sorted(graph.ancestors(backward) - backward)
     # What the user's own checkpoint chose to save stays saved.
@@ -107,16 +127,15 @@ def plan(graph: Graph, effort: float, context: Context) -> list[Segment]:
     # The last piece is needed again at once, so nothing is gained there.
     pieces = list(_pieces(graph, forward, backward))[:-1]
     segments, ties = [], Ties(graph, Surroundings(nested=context.nested))
+    lower = max(each for each in FLOPS_PER_BYTE if each < flops_per_byte)
     for number, piece in reversed(list(enumerate(pieces))):
         own = backward.union(piece)
         leaving = graph.outputs_of(piece)
         needed = [v for v in leaving if v not in free and own.issuperset(graph.consumers(v))]
-        level = math.floor(effort) + (number < len(pieces) * (effort % 1))
-        if not level or not needed:
+        price = flops_per_byte if number < len(pieces) * share else lower
+        if not price or not needed:
             continue
-        cut = cheapest_cut(
-            ties, target_of(context), piece, needed, FLOPS_PER_BYTE[level], free, pinned
-        )
+        cut = cheapest_cut(ties, target_of(context), piece, needed, price, free, pinned)
         repeated = set(cut.repeated)
         dropped = [var for var in needed if graph.producer[var] in repeated]
         # A piece may span an earlier gradient, whose backward pass can't wait for all of it.
@@ -148,9 +167,11 @@ def _pieces(graph: Graph, forward: Sequence[int], backward: set[int]) -> Iterato
     narrow = max(np.quantile(crossing, 0.25), 1)
     count = int(np.clip(np.sqrt(total / narrow), 2, _MOST_SEGMENTS))
     edges = np.searchsorted(so_far, total * (np.arange(count) + 0.5) / count)
-    ends = {low + int(crossing[low : high + 1].argmin()) + 1 for low, high in pairwise(edges)}
+    ends = {
+        low + int(crossing[low : high + 1].argmin()) + 1 for low, high in itertools.pairwise(edges)
+    }
     bounds = sorted({0, *ends, len(forward)})
-    yield from (forward[start:end] for start, end in pairwise(bounds))
+    yield from (forward[start:end] for start, end in itertools.pairwise(bounds))
 
 
 def cotangent_at(graph: Graph, backward: set[int], index: int) -> Var | None:

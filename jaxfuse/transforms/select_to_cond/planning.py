@@ -14,9 +14,9 @@ from jaxfuse.analysis.constants import find_constants
 from jaxfuse.analysis.sensitivity import Surroundings
 from jaxfuse.analysis.ties import Run, Ties
 from jaxfuse.analysis.uniformity import Uniformity
+from jaxfuse.cost import Target
 from jaxfuse.cost.work import flops, seconds_of_branch, unfused_seconds
 from jaxfuse.ir import Graph, nbytes, size
-from jaxfuse.transforms.offering import Terms
 from jaxfuse.transforms.select_to_cond.legality import Legality, Obstacle
 from jaxfuse.transforms.select_to_cond.odds import probability
 from jaxfuse.transforms.select_to_cond.predicates import Predicate, find_predicates
@@ -26,6 +26,8 @@ from jaxfuse.transforms.select_to_cond.regions import Outcomes, Region
 # for each member. This keeps planning linear when every layer has a predicate of its own.
 _SEARCH_BUDGET = 500_000
 _SEARCH_BUDGET_PER_MEMBER = 16
+# Work that is kept may take so many times as long. Recomputing a whole forward pass makes 4/3.
+_REPETITION = 1.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +48,10 @@ class Plan:
     declined: tuple[tuple[Obstacle, int], ...] = ()
 
 
-def plan(graph: Graph, uniformity: Uniformity, terms: Terms, nested: bool, forced: bool) -> Plan:
+def plan(graph: Graph, uniformity: Uniformity, target: Target, nested: bool, forced: bool) -> Plan:
     if not (predicates := find_predicates(graph)):
         return Plan()
-    finder = _Finder(graph, uniformity, terms, nested, forced, _SEARCH_BUDGET // len(predicates))
+    finder = _Finder(graph, uniformity, target, nested, forced, _SEARCH_BUDGET // len(predicates))
     found = [move for predicate in predicates if (move := finder.consider(predicate))]
     moves = sorted(found, key=lambda move: -move.seconds)
     while entangled := _entangled(graph, moves):
@@ -63,12 +65,12 @@ class _Finder:
         self,
         graph: Graph,
         uniformity: Uniformity,
-        terms: Terms,
+        target: Target,
         nested: bool,
         forced: bool,
         budget: int,
     ) -> None:
-        self._graph, self._uniformity, self._terms = graph, uniformity, terms
+        self._graph, self._uniformity, self._target = graph, uniformity, target
         self._nested, self._forced, self._budget = nested, forced, budget
         self._constants = find_constants(graph.jaxpr, {})
         self._ties = Ties(graph, Surroundings(nested=nested))
@@ -90,7 +92,7 @@ class _Finder:
         def movable(index: int) -> bool:
             return index not in self._claimed and in_the_way(index) is None
 
-        outcomes = Outcomes(graph, predicate, self._constants, movable, self._terms.target)
+        outcomes = Outcomes(graph, predicate, self._constants, movable, self._target)
         for index in sorted(outcomes.stuck):
             if graph.eqns[index].primitive.name == "pvary":
                 # The cast costs nothing. What it holds back may.
@@ -167,7 +169,7 @@ class _Finder:
             sum(self._work(side.steps) for side in sides)
             for sides in zip(*(region.sides for region in regions))
         )
-        if not self._terms.may_repeat(max(if_false, if_true), before):
+        if max(if_false, if_true) > _REPETITION * before:
             return Obstacle.RECOMPUTATION
         chance = probability(self._graph, regions[0].pred, self._constants)
         if chance is not None and if_false + chance * (if_true - if_false) > before:
@@ -179,11 +181,11 @@ class _Finder:
             return None
         if not (saved := self._work(skipped)):
             return Obstacle.ELEMENTWISE
-        cost = seconds_of_branch(sum(map(nbytes, outputs)), self._terms.target)
+        cost = seconds_of_branch(sum(map(nbytes, outputs)), self._target)
         return Obstacle.CHEAP if saved < cost else None
 
     def _work(self, indices: Iterable[int]) -> float:
-        return sum(unfused_seconds(self._graph.eqns[i], self._terms.target) for i in indices)
+        return sum(unfused_seconds(self._graph.eqns[i], self._target) for i in indices)
 
     def _is_large(self, indices: Iterable[int]) -> bool:
         """Whether there is more here than scalar arithmetic, which isn't worth a report."""

@@ -1,6 +1,7 @@
-"""The stretches that could be tiled."""
+"""The loops that would repeat nothing: a tile's forward and backward work run together."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -8,53 +9,63 @@ from jax.extend.core import Var
 
 from jaxfuse import _jax
 from jaxfuse.analysis.axes import Axis, AxisWalk, Spread
-from jaxfuse.analysis.tile_loops import Stretch, stretch_around
+from jaxfuse.analysis.tile_loops import TileLoop, loop_around
 from jaxfuse.cost.timeline import Timeline
-from jaxfuse.ir import (
-    Graph,
-    nbytes,
-    primitives,
-)
+from jaxfuse.ir import Graph, nbytes, primitives
 
 # Each dimension that is tried costs a walk over the program.
 _MOST_SHAPES = 6
 _MOST_DIMENSIONS = 12
-# The core of a stretch spans the values that are at least this part of its largest.
+# The core of a loop spans the values that are at least this part of its largest.
 _CORE_FRACTION = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """A stretch, and all that the dimension which it lies on reaches."""
+    """The widest loop along the axis `seed`, or only its core, and all that this axis reaches."""
 
-    stretch: Stretch
+    seed: Axis
     spread: Spread
+    loop: TileLoop
+    is_core: bool = False
+
+    @staticmethod
+    def along(graph: Graph, var: Var, axis: int) -> "Candidate":
+        spread = AxisWalk(rows := var.aval.shape[axis]).spread(graph, [(var, axis)])
+        starts = [i for i in (graph.producer[var], *graph.consumers(var)) if i in spread.rules]
+        loop = TileLoop.of(graph, rows, {})
+        if starts:
+            loop = _without_narrowing(loop_around(graph, rows, spread.rules, starts[0]))
+        return Candidate((var, axis), spread, loop)
+
+    def core(self) -> "Candidate":
+        """What lies between the first and the last of the largest values, such as a loss head."""
+        graph, members = self.loop.graph, self.loop.rules.keys()
+        least = max(map(nbytes, self.loop.tiled), default=0) / _CORE_FRACTION
+        large = [var for var in self.loop.tiled if nbytes(var) > least]
+        touching = {
+            i for var in large for i in (graph.producer[var], *graph.consumers(var))
+        } & members
+        between = graph.descendants(touching) & graph.ancestors(touching)
+        return Candidate(self.seed, self.spread, self.loop.restricted_to(between & members), True)
 
 
 def candidates(graph: Graph, timeline: Timeline) -> Iterator[Candidate]:
-    """For each dimension of the largest buffers, its whole stretch and the core of that."""
-    covered: set[tuple[Axis, int]] = set()
+    """For each axis of the largest buffers."""
+    covered: set[tuple[object, int]] = set()
     backward = graph.descendants(i for i, eqn in enumerate(graph.eqns) if _jax.is_backward(eqn))
-    tried = 0
-    for var, axis in _seeds(graph, timeline):
-        rows = var.aval.shape[axis]
-        if rows < 2 or ((var, axis), rows) in covered:
+    seeds = ((var, axis, var.aval.shape[axis]) for var, axis in _seeds(graph, timeline))
+    fresh = ((var, axis, n) for var, axis, n in seeds if n > 1 and ((var, axis), n) not in covered)
+    for var, axis, rows in itertools.islice(fresh, _MOST_DIMENSIONS):
+        whole = Candidate.along(graph, var, axis)
+        if whole.loop.steps and _is_weight_dimension(graph, whole.spread, backward):
+            covered.update((each, rows) for each in whole.spread.axes)
             continue
-        if (tried := tried + 1) > _MOST_DIMENSIONS:
-            return
-        spread = AxisWalk(rows).spread(graph, [(var, axis)])
-        starts = [i for i in (graph.producer[var], *graph.consumers(var)) if i in spread.rules]
-        if not starts:
-            yield Candidate(Stretch(graph, rows, {}), spread)
-            continue
-        if _is_weight_dimension(graph, spread, backward):
-            covered.update((each, rows) for each in spread.axes)
-            continue
-        whole = _without_narrowing(stretch_around(graph, rows, spread.rules, starts[0]))
-        covered.update(((v, p), rows) for v, p in whole.parts.items() if isinstance(p, int))
-        yield Candidate(whole, spread)
-        if (core := _core(whole)).rules.keys() != whole.rules.keys():
-            yield Candidate(core, spread)
+        for index, rule in whole.loop.steps:
+            covered.update((each, rows) for each in zip(graph.eqns[index].outvars, rule.results))
+        yield whole
+        if len((core := whole.core()).loop.steps) < len(whole.loop.steps):
+            yield core
 
 
 def _seeds(graph: Graph, timeline: Timeline) -> list[Axis]:
@@ -85,12 +96,12 @@ def _is_weight_dimension(graph: Graph, spread: Spread, backward: set[int]) -> bo
     return any(i in backward and not _jax.is_backward(graph.eqns[i]) for i in producers)
 
 
-def _without_narrowing(stretch: Stretch) -> Stretch:
+def _without_narrowing(loop: TileLoop) -> TileLoop:
     """Leaves outside what only narrows a value from outside, as from random bits to a mask."""
-    graph, members = stretch.graph, set(stretch.rules)
+    graph, members = loop.graph, set(loop.rules)
     for index in sorted(members):
         eqn = graph.eqns[index]
-        pairs = zip(eqn.invars, stretch.rules[index].operands)
+        pairs = zip(eqn.invars, loop.rules[index].operands)
         rows = [var for var, part in pairs if part is not None and isinstance(var, Var)]
         if (
             eqn.primitive.name in {*primitives.ELEMENTWISE, "bitcast_convert_type"}
@@ -99,16 +110,4 @@ def _without_narrowing(stretch: Stretch) -> Stretch:
             and nbytes(eqn.outvars[0]) <= sum(map(nbytes, rows))
         ):
             members.remove(index)
-    return stretch.restricted_to(members)
-
-
-def _core(stretch: Stretch) -> Stretch:
-    """What lies between the first and the last of the largest values, such as a loss head."""
-    graph = stretch.graph
-    tiled = [var for var, part in stretch.parts.items() if isinstance(part, int)]
-    least = max(map(nbytes, tiled), default=0) / _CORE_FRACTION
-    large = [var for var in tiled if nbytes(var) > least]
-    touching = {index for var in large for index in (graph.producer[var], *graph.consumers(var))}
-    touching &= stretch.rules.keys()
-    between = graph.descendants(touching) & graph.ancestors(touching)
-    return stretch.restricted_to(between & stretch.rules.keys())
+    return loop.restricted_to(members)

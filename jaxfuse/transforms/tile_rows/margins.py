@@ -21,6 +21,7 @@ from jaxfuse.analysis.dimensions import axis_rules_of
 from jaxfuse.context import Context
 from jaxfuse.ir import Graph, Scope, descend, primitives, size
 from jaxfuse.ir.axis_rules import AxisRule, Partial
+from jaxfuse.transforms.actions import Forced
 from jaxfuse.transforms.splicing import Edit
 from jaxfuse.transforms.tile_rows.twins import with_twins_merged
 from jaxfuse.transforms.tiles import widen_sum
@@ -34,10 +35,10 @@ _ANY_SHAPE = frozenset({*primitives.ELEMENTWISE, "dot_general", "reduce_sum", "t
 
 
 @dataclasses.dataclass(frozen=True)
-class CutMarginsFirst:
-    """`with_margins_cut_first`, as a pass."""
+class CutMarginsFirst(Forced):
+    resort = 1
 
-    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+    def apply(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         merged = descend(jaxpr, with_twins_merged)
         if (cut := descend(merged, with_margins_cut_first)) is merged:
             return jaxpr

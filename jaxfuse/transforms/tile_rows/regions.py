@@ -1,4 +1,4 @@
-"""Tiling and recomputing together: each stage of a region is a loop that makes its own tiles.
+"""Tiling and recomputing together: each loop of a region is a loop that makes its own tiles.
 
 s:f32[N,N] = softmax (q @ k.T)          o = scan over tiles of q:  softmax (q[tile] @ k.T) @ v
 o = s @ v                         ->    ...
@@ -7,58 +7,82 @@ dv = s.T @ do                               dv += (softmax (q[tile] @ k.T)).T @ 
 """
 
 import dataclasses
+import functools
 import graphlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, Var
 
 from jaxfuse import _jax
-from jaxfuse.analysis.regions import MOST_STAGES, NEGLIGIBLE, Regions, Stage
+from jaxfuse.analysis.regions import MOST_LOOPS, NEGLIGIBLE, RegionLoop, Regions
 from jaxfuse.analysis.sensitivity import Surroundings
 from jaxfuse.analysis.shardings import Shardings, without
 from jaxfuse.analysis.ties import Ties
-from jaxfuse.analysis.tile_loops import Stretch
 from jaxfuse.arguments import format_flops
-from jaxfuse.context import Context, on_one_device, shardings_in, target_of
-from jaxfuse.cost import Target
-from jaxfuse.cost.stages import StageCost
+from jaxfuse.context import Context, shardings_in, target_of
+from jaxfuse.cost import Estimate, Target
+from jaxfuse.cost.tiling import LoopCost, dividing_count
 from jaxfuse.cost.work import flops
 from jaxfuse.ir import Graph, Scope, bodies, descend, inline_calls, size, walk
-from jaxfuse.ir.axis_rules import Part
 from jaxfuse.ir.scopes import rewrite_bodies
-from jaxfuse.transforms.shards import Split, runs_in_shard, shard_by_shard
-from jaxfuse.transforms.splicing import Edit, FlatFunction, as_function, with_derivative_of
-from jaxfuse.transforms.tile_loop import tile_loop
+from jaxfuse.objective import Objective
+from jaxfuse.transforms.actions import Action, Finder, Forced, power_of_two
+from jaxfuse.transforms.shards import shard_by_shard
+from jaxfuse.transforms.splicing import Edit, FlatFunction
+from jaxfuse.transforms.tile_loop import splice, tile_loop
 from jaxfuse.transforms.tile_rows.calls import with_calls_opened
 from jaxfuse.transforms.tile_rows.masks import with_masks_inside
 from jaxfuse.transforms.tile_rows.products import with_small_left_factors
-from jaxfuse.transforms.tile_rows.sharding import has_idle_axis
+from jaxfuse.transforms.tile_rows.sharding import split_for, why_no_tiles
 from jaxfuse.transforms.tile_rows.transposes import with_fewer_transposes
 from jaxfuse.transforms.tile_rows.twins import with_twins_merged
-from jaxfuse.transforms.tiles import derivatives_differ, inputs_of
 
 # Loops and `shard_map`s around one tile, and the tiles of one region.
 _MOST_LEVELS, _MOST_TILES = 5, 1024
+# The sizes of value that are tiled at most, and those that are tried at one peak.
+_MOST_REGIONS, _TRIED_AT_A_PEAK = 6, 3
+# While regions are chosen, a tile takes this part of the aim. It may be doubled so many times later.
+_FIRST_TILE, _DOUBLINGS = 1 / 64, 7
 
 
 @dataclasses.dataclass(frozen=True)
-class TileRegions:
+class TileRegions(Forced):
     """Has the values of some sizes, and those around them, exist only a tile at a time.
 
-    Args:
+    Attributes:
         elements: The sizes, in whole arrays' elements.
         tile_bytes: What a tile of the largest value may take on a device.
         with_loops: Whether a region may hold a loop, all of whose steps then run for each tile.
     """
 
-    elements: tuple[int, ...]
+    elements: tuple[int, ...] = ()
     tile_bytes: float = math.inf
     with_loops: bool = True
 
-    def run(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
+    name, hint, aim, resort = "tiling", "TileRows(tiles=N) tiles anyway", "memory", 2
+
+    def find(self, jaxpr: ClosedJaxpr, context: Context, objective: Objective) -> Iterable[Action]:
+        return [dataclasses.replace(self, elements=(each,)) for each in self.elements]
+
+    def stronger(self, jaxpr: ClosedJaxpr, estimate: Estimate, aim: float) -> Iterator[Finder]:
+        """With the values that take the most at the peak, or failing that in smaller tiles."""
+        tile = self.tile_bytes if self.elements else power_of_two(_FIRST_TILE * aim)
+        sizes = [n for n in estimate.timeline.heaviest_sizes(2 * tile) if n not in self.elements]
+        for elements in sizes[: _TRIED_AT_A_PEAK * (len(self.elements) < _MOST_REGIONS)]:
+            yield TileRegions((*self.elements, elements), tile)
+        if (smaller := power_of_two(_FIRST_TILE * estimate.temporary_bytes)) < tile:
+            yield TileRegions(self.elements, smaller)
+
+    def milder(self) -> Sequence[Sequence[Finder]]:
+        but = functools.partial(dataclasses.replace, self)
+        fewer = [[but(elements=tuple(n for n in self.elements if n != m))] for m in self.elements]
+        larger = [but(tile_bytes=self.tile_bytes * 2**n) for n in range(_DOUBLINGS, 0, -1)]
+        return [*fewer, [but(with_loops=False)], larger]
+
+    def apply(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         for elements in self.elements:
             ready = with_masks_inside(descend(jaxpr, with_twins_merged), elements / NEGLIGIBLE)
             shardings = shardings_in(context, ready)
@@ -81,7 +105,7 @@ class _Tiler:
     context: Context
     level: int = 0
     most_tiles: int = _MOST_TILES
-    # The tiles of each loop that was made for the stage in hand, at any level.
+    # The tiles of each loop that was made for the loop in hand, at any level.
     counts: list[int] = dataclasses.field(default_factory=list)
     # For each region inside those loops, how many loops make it.
     inner_loops: list[int] = dataclasses.field(default_factory=list)
@@ -91,7 +115,7 @@ class _Tiler:
             return jaxpr
         untiled = {body.jaxpr for eqn in jaxpr.eqns for body in bodies(eqn)}
         ties = Ties(Graph(jaxpr), around)
-        if reason := self._obstacle(jaxpr, scope):
+        if reason := why_no_tiles(jaxpr, scope, self.shardings, self.context):
             self.context.declined(reason)
         else:
             jaxpr = self.tile(ties, scope.trips)
@@ -102,17 +126,6 @@ class _Tiler:
             return self.everywhere(body, own, ties.around(body.jaxpr.outvars, own.parents[-1]))
 
         return rewrite_bodies(jaxpr, scope, inside)
-
-    def _obstacle(self, jaxpr: ClosedJaxpr, scope: Scope) -> str | None:
-        context = self.context
-        if context.nested and has_idle_axis(jaxpr):
-            return (
-                "a vmap around the step may take an idle mesh axis, and JAX can't batch a loop so"
-            )
-        named = all(isinstance(s, jax.NamedSharding | None) for s in context.in_shardings)
-        if not on_one_device(context, scope) and (context.devices is None or not named):
-            return "the shardings of the rows can't be seen here"
-        return None if self.shardings.has_one_mesh else "the step's values lie on two meshes"
 
     def tile(self, ties: Ties, trips: int = 1) -> ClosedJaxpr:
         jaxpr = ties.graph.jaxpr
@@ -125,94 +138,74 @@ class _Tiler:
         graph = regions.graph
         for region in (each for each, plan in zip(regions.found, plans) if not plan):
             if not self.level:
-                reason = f"no {MOST_STAGES} loops over tiles could make {_type(region.largest)}"
+                reason = f"no {MOST_LOOPS} loops over tiles could make {_type(region.largest)}"
                 eqn = graph.eqns[graph.producer[region.largest]]
                 if tie := regions.obstacles.get(region.largest):
                     reason, eqn = f"{_type(region.largest)} stays whole: {tie}", tie.test
                 self.context.declined(reason, eqn)
         edit = Edit(graph)
-        for stages in _without_cycles(
-            [each for each in plans if self._shrinks(each)], regions.bits
-        ):
-            for stage in stages:
+        for loops in _without_cycles([each for each in plans if self._shrinks(each)], regions.bits):
+            for loop in loops:
                 if not self.level:
                     self.counts.clear()
-                self._replace(edit, stage, regions.ties)
+                self._replace(edit, loop, regions.ties)
             if self.level:
-                self.inner_loops.append(len(stages))
+                self.inner_loops.append(len(loops))
             else:
-                self._report(stages, trips)
+                self._report(loops, trips)
                 self.inner_loops.clear()
         tiled = edit.finish()
         return jaxpr if tiled is graph.jaxpr else tiled
 
-    def _plan(self, ties: Ties) -> tuple[Regions, list[Sequence[Stage]]]:
+    def _plan(self, ties: Ties) -> tuple[Regions, list[Sequence[RegionLoop]]]:
         regions = Regions(ties, self.elements, self.with_loops)
-        return regions, [regions.stages(region, self._price) for region in regions.found]
+        return regions, [regions.loops(region, self._price) for region in regions.found]
 
-    def _cost(self, stage: Stage) -> StageCost:
-        return StageCost(stage, self.target, self.shardings, self.tile_bytes, self.most_tiles)
+    def _cost(self, loop: RegionLoop) -> tuple[LoopCost, int]:
+        """With the tiles that it wants, which may be more than it has rows."""
+        cost = LoopCost(loop, self.target, self.shardings)
+        return cost, min(cost.tiles_for(loop.region.values, self.tile_bytes), self.most_tiles)
 
-    def _price(self, stage: Stage) -> float:
-        cost = self._cost(stage)
-        if cost.mesh_axes and not self._can_split(stage, cost):
-            return math.inf
-        return cost.seconds
+    def _price(self, loop: RegionLoop) -> float:
+        cost, wanted = self._cost(loop)
+        return math.inf if cost.mesh_axes and not split_for(cost) else cost.seconds(wanted)
 
-    def _can_split(self, stage: Stage, cost: StageCost) -> bool:
-        """A `shard_map` that checks varying axes takes none inside it that doesn't."""
-        checked = jax.sharding.get_abstract_mesh().manual_axes and _jax.checks_varying_axes()
-        divides = stage.rows % self.shardings.count(cost.mesh_axes) == 0
-        whole = Stretch(stage.graph, stage.rows, dict(stage.steps))
-        return divides and not checked and runs_in_shard(whole)
+    def _shrinks(self, loops: Sequence[RegionLoop]) -> bool:
+        return any(self._cost(loop)[1] > 1 for loop in loops)
 
-    def _shrinks(self, stages: Sequence[Stage]) -> bool:
-        return any(self._cost(stage).wanted_tiles > 1 for stage in stages)
-
-    def _replace(self, edit: Edit, stage: Stage, ties: Ties) -> None:
-        stretch, results = _on_its_own(stage)
-        cost, inputs = self._cost(stage), inputs_of(stretch)
-        around = ties.around([results[var] for var in stretch.outputs])
-        fun = (self._in_shards if cost.mesh_axes else self._in_tiles)(stage, stretch, cost, around)
-        if derivatives_differ(stretch):
-            whole = as_function(stretch.graph, stretch.rules.keys(), inputs, stretch.outputs)
-            fun = with_derivative_of(whole, fun)
-        last = stage.graph.eqns[max(stage.sinks)]
+    def _replace(self, edit: Edit, loop: RegionLoop, ties: Ties) -> None:
+        (cost, wanted), around = self._cost(loop), ties.around(list(loop.outputs))
+        if cost.mesh_axes and (split := split_for(cost)):
+            # Weights are gathered once for a shard, and its sums are reduced once.
+            specs = [without(self.shardings[var], split.axes) for var, _ in loop.inputs]
+            elements = size(loop.region.largest) // split.shards
+            fun = shard_by_shard(
+                loop, split, 1, lambda own: self._deeper(own, specs, elements, around)
+            )
+        else:
+            fun = self._in_tiles(loop, wanted, around)
 
         def at_the_sink(*args: jax.Array) -> Sequence[jax.Array]:
-            with _jax.marked_like(last):
+            with _jax.marked_like(loop.graph.eqns[max(loop.sinks)]):
                 return fun(*args)
 
-        edit.replace(stage.sinks.keys(), at_the_sink, inputs, [results[v] for v in stretch.outputs])
+        splice(edit, loop, at_the_sink)
 
-    def _in_tiles(
-        self, stage: Stage, stretch: Stretch, cost: StageCost, around: Surroundings
-    ) -> FlatFunction:
-        self.counts.append(cost.tiles)
-        inner = dataclasses.replace(self, most_tiles=self.most_tiles // cost.tiles)
-        specs = [self.shardings[var] for var, _ in stretch.inputs]
+    def _in_tiles(self, loop: RegionLoop, wanted: int, around: Surroundings) -> FlatFunction:
+        self.counts.append(tiles := dividing_count(loop.rows, wanted))
+        inner = dataclasses.replace(self, most_tiles=self.most_tiles // tiles)
+        specs = [self.shardings[var] for var, _ in loop.inputs]
 
         def within(tile: ClosedJaxpr, rows: int) -> ClosedJaxpr:
-            elements = size(stage.region.largest) // stage.rows * rows
-            if cost.tiles < cost.wanted_tiles:
+            elements = size(loop.region.largest) // loop.rows * rows
+            if tiles < wanted:
                 tile = inner._deeper(tile, specs, elements, around)
             if (compiler := self.target.compiler).transposes_left_factor:
                 tile = with_fewer_transposes(tile, elements / 2)
                 tile = with_small_left_factors(compiler.lopsided_factors, tile, Scope(), True)
             return tile
 
-        return tile_loop(stretch, cost.tiles, within)
-
-    def _in_shards(
-        self, stage: Stage, stretch: Stretch, cost: StageCost, around: Surroundings
-    ) -> FlatFunction:
-        """Weights are gathered once for a shard, and its sums are reduced once."""
-        shardings, axes = self.shardings, cost.mesh_axes
-        assert shardings.mesh is not None
-        specs = [without(shardings[var], axes) for var, _ in stretch.inputs]
-        elements = size(stage.region.largest) // shardings.count(axes)
-        within = lambda shard: self._deeper(shard, specs, elements, around)
-        return shard_by_shard(stretch, Split.beside_others(shardings.mesh, axes), within)
+        return tile_loop(loop, tiles, within)
 
     def _deeper(
         self, part: ClosedJaxpr, specs: Sequence[tuple], elements: int, around: Surroundings
@@ -224,17 +217,17 @@ class _Tiler:
         ties = Ties(Graph(inline_calls(part)), around)
         return dataclasses.replace(self, **changes).tile(ties)  # type: ignore[arg-type]
 
-    def _report(self, stages: Sequence[Stage], trips: int) -> None:
-        graph, largest = stages[0].graph, stages[0].region.largest
-        runs = Counter(index for stage in stages for index, _ in stage.steps)
+    def _report(self, loops: Sequence[RegionLoop], trips: int) -> None:
+        graph, largest = loops[0].graph, loops[0].region.largest
+        runs = Counter(index for loop in loops for index, _ in loop.steps)
         again = sum(flops(graph.eqns[index]) * (count - 1) for index, count in runs.items())
         work = again * trips // self.shardings.shards(largest)
         tiles = " x ".join(map(str, dict.fromkeys(self.counts))) or "each device's"
         message = f"{_type(largest)} is made in {tiles} tiles"
-        if len(stages) > 1:
-            message += f", and recomputed in {len(stages)} loops, for {format_flops(work)} more"
-        elif (loops := max(self.inner_loops, default=1)) > 1:
-            message += f", and recomputed in {loops} loops"
+        if len(loops) > 1:
+            message += f", and recomputed in {len(loops)} loops, for {format_flops(work)} more"
+        elif (inner := max(self.inner_loops, default=1)) > 1:
+            message += f", and recomputed in {inner} loops"
         self.context.applied(message, graph.eqns[graph.producer[largest]])
 
 
@@ -243,14 +236,14 @@ def _type(var: Var) -> str:
 
 
 def _without_cycles(
-    plans: list[Sequence[Stage]], bits: Mapping[int, int]
-) -> Iterable[Sequence[Stage]]:
+    plans: list[Sequence[RegionLoop]], bits: Mapping[int, int]
+) -> Iterable[Sequence[RegionLoop]]:
     """Two regions may feed each other, so that each has a loop that would wait for the other's."""
     while True:
         done = {
-            (number, at): sum(bits[index] for index in stage.sinks)
-            for number, stages in enumerate(plans)
-            for at, stage in enumerate(stages)
+            (number, at): sum(bits[index] for index in loop.sinks)
+            for number, loops in enumerate(plans)
+            for at, loop in enumerate(loops)
         }
         awaited = {(number, at): plans[number][at].awaited for number, at in done}
         waits = {key: [other for other in done if done[other] & awaited[key]] for key in done}
@@ -260,29 +253,3 @@ def _without_cycles(
             del plans[max(error.args[1])[0]]
         else:
             return plans
-
-
-def _on_its_own(stage: Stage) -> tuple[Stretch, dict[Var, Var]]:
-    """A copy of the stage as a whole jaxpr, and for each of its results the original."""
-    copies: dict[tuple[Var, Part], Var] = {}
-    eqns: list[JaxprEqn] = []
-    results: dict[Var, Var] = {}
-    for index, rule in stage.steps:
-        eqn = stage.graph.eqns[index]
-        operands = [
-            copies.get((atom, part if isinstance(part, int) else None), atom)
-            if isinstance(atom, Var)
-            else atom
-            for atom, part in zip(eqn.invars, rule.operands)
-        ]
-        fresh = [Var(var.aval) for var in eqn.outvars]
-        eqns.append(_jax.with_variables(eqn, operands, fresh))
-        copies.update(zip(zip(eqn.outvars, rule.results), fresh))
-        if stage.sinks.get(index) is rule:
-            results.update(
-                (new, old) for new, old in zip(fresh, eqn.outvars) if old in stage.outputs
-            )
-    inputs = list(dict.fromkeys(var for var, _ in stage.inputs))
-    graph = Graph(_jax.detached(stage.graph.jaxpr, eqns, inputs, [*results]))
-    rules = {at: rule for at, (_, rule) in enumerate(stage.steps)}
-    return Stretch(graph, stage.rows, rules), results

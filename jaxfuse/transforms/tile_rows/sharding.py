@@ -1,71 +1,39 @@
-"""How the rows of a stretch are split over devices."""
-
-from collections.abc import Iterator, Mapping
+"""Where tiles can be cut on several devices."""
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
-from jax.sharding import NamedSharding, Sharding
+from jax.extend.core import ClosedJaxpr
 
 from jaxfuse import _jax
-from jaxfuse.analysis.axes import Spread
-from jaxfuse.analysis.dimensions import mesh_axes
-from jaxfuse.context import Context
-from jaxfuse.ir import (
-    Graph,
-    is_array,
-    walk,
-)
-from jaxfuse.transforms.shards import Split
+from jaxfuse.analysis.shardings import Shardings
+from jaxfuse.context import Context, on_one_device
+from jaxfuse.cost.tiling import LoopCost
+from jaxfuse.ir import Scope, is_array
+from jaxfuse.transforms.shards import Split, runs_in_shard
+
+UNSEEN = "the shardings of the rows can't be seen here"
 
 
-class StatedShardings:
-    """The shardings that the arguments have and the program states. XLA decides the others."""
-
-    def __init__(self, graph: Graph, context: Context) -> None:
-        stated: dict[Var, Sharding | None] = dict(zip(graph.invars, context.in_shardings))
-        stated |= {var: eqn.params["sharding"] for eqn, var in _constraints(graph.jaxpr)}
-        # On explicit axes the types tell too, as they do of a replicated argument that is resharded.
-        made = (var for eqn, _ in walk(graph.jaxpr) for var in eqn.outvars if is_array(var))
-        self._split = _split_only(stated) or _split_only({var: var.aval.sharding for var in made})
-
-    @property
-    def all_replicated(self) -> bool:
-        return not self._split
-
-    def split_of(self, spread: Spread, rows: int) -> Split | None:
-        """How to split these rows so that no device needs another's, if they are sharded.
-
-        Mesh axes that only split weights split the rows too, since the weights are gathered.
-        """
-        shardings = [each for each in self._split.values() if isinstance(each, NamedSharding)]
-        if len(shardings) < len(self._split) or any(s.mesh != shardings[0].mesh for s in shardings):
-            return None
-        known = ((self._split[var], axis) for var, axis in spread.axes if var in self._split)
-        own = next((axes for sharding, axis in known if (axes := mesh_axes(sharding, axis))), ())
-        if not own or len(set(shardings[0].mesh.axis_types)) > 1:
-            return None
-        used = [
-            name for s in shardings for axis in range(len(s.spec)) for name in mesh_axes(s, axis)
-        ]
-        split = Split(shardings[0].mesh, tuple(dict.fromkeys([*own, *used])))
-        return split if rows % split.shards == 0 and rows > split.shards else None
+def why_no_tiles(
+    jaxpr: ClosedJaxpr, scope: Scope, shardings: Shardings, context: Context
+) -> str | None:
+    if context.nested and _has_idle_axis(jaxpr):
+        return "a vmap around the step may take an idle mesh axis, and JAX can't batch a loop so"
+    named = all(isinstance(s, jax.NamedSharding | None) for s in context.in_shardings)
+    if not on_one_device(context, scope) and (context.devices is None or not named):
+        return UNSEEN
+    return None if shardings.has_one_mesh else "the step's values lie on two meshes"
 
 
-def _split_only(shardings: Mapping[Var, Sharding | None]) -> dict[Var, Sharding]:
-    def is_split(sharding: Sharding) -> bool:
-        unplaced = isinstance(sharding, NamedSharding) and sharding.mesh.empty
-        return not unplaced and not sharding.is_fully_replicated
-
-    return {var: each for var, each in shardings.items() if each and is_split(each)}
-
-
-def _constraints(jaxpr: ClosedJaxpr) -> Iterator[tuple[JaxprEqn, Var]]:
-    for eqn, _ in walk(jaxpr):
-        if eqn.primitive.name == "sharding_constraint":
-            yield eqn, eqn.outvars[0]
+def split_for(cost: LoopCost) -> Split | None:
+    """For a loop along a sharded axis. A `shard_map` that checks varying axes takes none that doesn't."""
+    checked = jax.sharding.get_abstract_mesh().manual_axes and _jax.checks_varying_axes()
+    if checked or cost.loop.rows % cost.shards or not runs_in_shard(cost.loop):
+        return None
+    mesh = cost.shardings.mesh
+    return None if mesh is None else Split.beside_others(mesh, cost.mesh_axes)
 
 
-def has_idle_axis(jaxpr: ClosedJaxpr) -> bool:
+def _has_idle_axis(jaxpr: ClosedJaxpr) -> bool:
     """Whether a checked `shard_map` splits no input over one of its axes, as `spmd_axis_name` needs."""
     arrays = filter(is_array, jaxpr.jaxpr.invars)
     used = {axis for var in arrays for axis in _jax.varying_axes(var.aval)}

@@ -6,8 +6,7 @@ from jaxfuse.arguments import format_bytes
 from jaxfuse.context import target_of
 from jaxfuse.cost.compiling import Refusal
 from jaxfuse.ir import nbytes
-from jaxfuse.planner.choice import Measured
-from jaxfuse.planner.limit import Miss
+from jaxfuse.planner.limit import Fit, Measured
 from jaxfuse.planner.shrinking import Shrinker
 from jaxfuse.report.buffers import largest_buffers
 
@@ -16,14 +15,26 @@ _WORTH_NAMING = 0.02
 
 
 class Advice:
-    """`state` are the inputs that are donated, or that `donate=True` would donate."""
+    """`state` are the inputs that are donated, or that `donate=True` would donate.
+
+    `offloading` is what could use the host's memory, or `None` if the user allows that already.
+    """
 
     def __init__(
-        self, miss: Miss, input_names: Sequence[str], state: Collection[int], offload: bool
+        self,
+        miss: Fit,
+        input_names: Sequence[str],
+        state: Collection[int],
+        offloading: Shrinker | None,
     ) -> None:
-        self.miss, self.input_names, self.state, self.offload = miss, input_names, state, offload
-        self._recipes = miss.smallest.shrinker.recipes
-        self._estimate = self._recipes.estimate(miss.smallest.recipe)
+        self.miss, self.input_names, self.state, self.offloading = (
+            miss,
+            input_names,
+            state,
+            offloading,
+        )
+        self._context = miss.shrinker.search.context
+        self._estimate = miss.shrinker.estimate(miss.settings)
 
     def text(self) -> str:
         lines = list(self._reached())
@@ -31,7 +42,7 @@ class Advice:
         hints = [*self._donating(), *self._offloading(), *self._sharding(), *self._halving()]
         if helpful := sorted((each for each in hints if each[0] >= worth), reverse=True):
             lines += ["What would help:", *(f"  {text}" for _, text in helpful)]
-        if self.offload and not (target := target_of(self._recipes.context)).host_bandwidth:
+        if not self.offloading and not (target := target_of(self._context)).host_bandwidth:
             lines.append(
                 f"offload=True can't help: a {target.name} has no pinned host memory apart from its own."
             )
@@ -42,7 +53,7 @@ class Advice:
 
     @property
     def _peak(self) -> int:
-        least = self.miss.least
+        least = self.miss.compiled
         return least.peak if isinstance(least, Measured) else self._estimate.peak_bytes
 
     def _bytes(self, inputs: Collection[int]) -> int:
@@ -53,7 +64,7 @@ class Advice:
         return [at for at in range(len(self.input_names)) if at not in self.state]
 
     def _reached(self) -> Iterator[str]:
-        if isinstance(least := self.miss.least, Refusal):
+        if isinstance(least := self.miss.compiled, Refusal):
             yield f"Nothing compiled: the compiler refused every candidate as too large: {least.message}"
             return
         yield f"The least peak reached is {format_bytes(least.peak)} ({least.peak:,} bytes):"
@@ -68,7 +79,7 @@ class Advice:
         yield f"No rewrite goes below the floor of {format_bytes(least.held)}: all but the temporaries."
 
     def _donating(self) -> Iterator[tuple[int, str]]:
-        donated = self._recipes.context.donated
+        donated = self._context.donated
         saved = self._bytes([at for at in self.state if not donated[at]])
         yield (
             saved,
@@ -76,16 +87,17 @@ class Advice:
         )
 
     def _offloading(self) -> Iterator[tuple[int, str]]:
-        if not self.offload and target_of(self._recipes.context).host_bandwidth:
-            smallest = Shrinker(self._recipes, offload=True).smallest[0]
-            saved = self._estimate.temporary_bytes - self._recipes.size(smallest)
+        if self.offloading and target_of(self._context).host_bandwidth:
+            saved = self._estimate.temporary_bytes - self.offloading.size(
+                self.offloading.smallest[0]
+            )
             yield (
                 saved,
                 f"offload=True frees about {format_bytes(max(saved, 0))} of temporaries (estimated).",
             )
 
     def _sharding(self) -> Iterator[tuple[int, str]]:
-        inputs, context = self._estimate.inputs, self._recipes.context
+        inputs, context = self._estimate.inputs, self._context
         count = max(len(context.devices or ()), 2)
         whole = [
             at
@@ -111,7 +123,7 @@ class Advice:
         shapes = {getattr(estimate.inputs[at].atom.aval, "shape", None) for at in self.state}
         values = (each.value for each in estimate.timeline.at_peak_in_full())
         staying = sum(v.nbytes for v in values if getattr(v.atom.aval, "shape", None) in shapes)
-        least = self.miss.least
+        least = self.miss.compiled
         temporaries = least.temporaries if isinstance(least, Measured) else estimate.temporary_bytes
         shrinking = max(temporaries - staying, 0) // 2
         yield (
