@@ -2,7 +2,7 @@
 
 Types say it for explicit axes, and inside a `shard_map` shapes are those of a shard already. For
 automatic axes this does roughly what XLA's partitioner does: from the arguments and constraints, a
-mesh axis spreads along each dimension that rules through an equation, cheap equations first.
+mesh axis spreads along each dimension that passes through an equation, cheap equations first.
 Estimates rest on it, and legality never does.
 """
 

@@ -107,7 +107,7 @@ def _minimum_cut(
 ) -> Cut:
     """The repeated equations lie on the sink's side. Of each pair, the second needs the first.
 
-    `repeatable` has the weighted_flops of each equation that may be repeated.
+    `repeatable` has the `weighted_flops` of each equation that may be repeated.
     """
     values = variables([*needed, *(atom for i in repeatable for atom in graph.eqns[i].invars)])
     source, sink = 0, 1
@@ -147,6 +147,6 @@ def _source_side(
     starts, ends = np.array([*capacities], np.int32).reshape(-1, 2).T
     weights = np.array([*capacities.values()], np.int32)
     network = sparse.csr_array((weights, (starts, ends)), shape=(nodes, nodes))
-    unused = network.astype(np.int64) - maximum_flow(network, 0, 1).rule
+    unused = network.astype(np.int64) - maximum_flow(network, 0, 1).flow
     unused.eliminate_zeros()
     return set(breadth_first_order(unused, 0, return_predecessors=False).tolist())
