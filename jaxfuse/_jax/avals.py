@@ -5,11 +5,7 @@ from typing import Any, TypeAlias
 
 import jax
 from jax._src import config, core, literals
-from jax.extend.core import (
-    Literal,
-    Var,
-    mapped_aval,
-)
+from jax.extend.core import Literal, Var, mapped_aval
 from jax.interpreters.ad import zeros_like_aval
 from jax.sharding import Sharding
 

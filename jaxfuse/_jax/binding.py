@@ -10,9 +10,7 @@ from jax._src import shard_map as shard_map_lib
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import conditionals
 from jax.extend import source_info_util
-from jax.extend.core import (
-    JaxprEqn,
-)
+from jax.extend.core import JaxprEqn
 from jax.sharding import AbstractMesh
 
 from jaxfuse._jax.avals import varying_axes

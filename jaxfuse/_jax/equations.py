@@ -7,14 +7,7 @@ from jax._src import config, core, effects
 from jax._src import shard_map as shard_map_lib
 from jax._src.sharding_impls import UnspecifiedValue
 from jax._src.source_info_util import Transform, user_frames
-from jax.extend.core import (
-    ClosedJaxpr,
-    Jaxpr,
-    JaxprEqn,
-    Var,
-    jaxprs_in_params,
-    primitives,
-)
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params, primitives
 
 from jaxfuse._jax.avals import Atom, Axes, is_plain_value
 

@@ -9,12 +9,7 @@ import jax
 from jax._src import checkify, config, core
 from jax._src.interpreters import partial_eval as pe
 from jax._src.state import discharge
-from jax.extend.core import (
-    ClosedJaxpr,
-    JaxprEqn,
-    Primitive,
-    primitives,
-)
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, primitives
 from jax.interpreters import mlir
 from jax.interpreters.batching import fancy_primitive_batchers
 from jax.interpreters.partial_eval import dce_rules

@@ -19,13 +19,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
 from jaxfuse.analysis import purity
-from jaxfuse.ir import (
-    Form,
-    Graph,
-    control,
-    is_array,
-    rule_for,
-)
+from jaxfuse.ir import Form, Graph, control, is_array, rule_for
 
 
 @dataclasses.dataclass(frozen=True)

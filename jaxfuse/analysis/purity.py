@@ -15,13 +15,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxfuse import _jax
 from jaxfuse._jax import AxisName
 from jaxfuse._jax.casts import zeros
-from jaxfuse.ir import (
-    Kind,
-    bodies,
-    inline_calls,
-    primitives,
-    rule_for,
-)
+from jaxfuse.ir import Kind, bodies, inline_calls, primitives, rule_for
 
 # With these, a key gives the same bits whether or not a `vmap` batches it.
 _ROW_BY_ROW_GENERATORS = frozenset({"philox2x32", "philox4x32", "threefry2x32", "threefry4x32"})

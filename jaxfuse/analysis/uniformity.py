@@ -16,16 +16,7 @@ from jax.sharding import PartitionSpec
 from jaxfuse import _jax
 from jaxfuse._jax import Atom, Aval, Axes, AxisName
 from jaxfuse.analysis import purity
-from jaxfuse.ir import (
-    Control,
-    Form,
-    Kind,
-    bodies,
-    control,
-    form_of,
-    primitives,
-    walk,
-)
+from jaxfuse.ir import Control, Form, Kind, bodies, control, form_of, primitives, walk
 
 
 def may_differ_over(aval: Aval) -> Axes:

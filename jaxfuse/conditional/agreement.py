@@ -19,11 +19,7 @@ from jaxfuse.analysis import purity
 from jaxfuse.analysis.derivatives import has_linear_vjp
 from jaxfuse.analysis.uniformity import awaited_axes, may_differ_over
 from jaxfuse.conditional.sides import on_its_own, opened, run_sides, zeros_like
-from jaxfuse.ir import (
-    Graph,
-    Kind,
-    inline_calls,
-)
+from jaxfuse.ir import Graph, Kind, inline_calls
 from jaxfuse.ir.primitives import CUSTOM_VJPS
 from jaxfuse.transforms.divergence import divergent_axes, is_shared, vary_operands
 from jaxfuse.transforms.splicing import Edit, FlatFunction

@@ -9,10 +9,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxfuse.conditional.agreement import check_divergence, run_together, unproved_axes
 from jaxfuse.conditional.sides import run_sides, zeros_like
-from jaxfuse.ir import (
-    nbytes,
-    variables,
-)
+from jaxfuse.ir import nbytes, variables
 
 
 def conditional_block(

@@ -7,12 +7,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse import _jax
 from jaxfuse.analysis import purity
-from jaxfuse.ir import (
-    Graph,
-    holds,
-    inline_calls,
-    variables,
-)
+from jaxfuse.ir import Graph, holds, inline_calls, variables
 from jaxfuse.ir.primitives import CUSTOM_VJPS
 from jaxfuse.transforms.splicing import FlatFunction, as_function
 

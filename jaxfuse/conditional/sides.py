@@ -12,12 +12,7 @@ from jaxfuse._jax import Axes
 from jaxfuse._jax.casts import cast_like, vary, zeros
 from jaxfuse.analysis import purity
 from jaxfuse.conditional.effects import recomputing
-from jaxfuse.ir import (
-    Form,
-    Graph,
-    Scope,
-    descend,
-)
+from jaxfuse.ir import Form, Graph, Scope, descend
 from jaxfuse.transforms.convolutions import with_fast_convolutions
 from jaxfuse.transforms.divergence import (
     divergent_axes,

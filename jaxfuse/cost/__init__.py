@@ -2,5 +2,3 @@
 
 from jaxfuse.cost.model import Estimate, estimate
 from jaxfuse.cost.target import Target, target_for
-
-__all__ = ["Estimate", "Target", "estimate", "target_for"]

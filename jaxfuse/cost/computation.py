@@ -29,11 +29,7 @@ class Computation:
     """
 
     def __init__(
-        self,
-        jaxpr: ClosedJaxpr,
-        target: Target,
-        shardings: Shardings,
-        loop: Control | None = None,
+        self, jaxpr: ClosedJaxpr, target: Target, shardings: Shardings, loop: Control | None = None
     ) -> None:
         self._target, self._shardings = target, shardings
         self._owner = 0

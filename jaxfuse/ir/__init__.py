@@ -8,33 +8,3 @@ from jaxfuse.ir.rules import Family, Form, Kind, Price, Slope
 from jaxfuse.ir.scopes import Scope, Site, descend, holds, walk, with_nested
 from jaxfuse.ir.source import user_line
 from jaxfuse.ir.values import is_array, is_inexact, nbytes, size
-
-__all__ = [
-    "LOOPS",
-    "Control",
-    "Family",
-    "Form",
-    "Graph",
-    "Kind",
-    "Price",
-    "Scope",
-    "Site",
-    "Slope",
-    "bodies",
-    "connected_groups",
-    "control",
-    "descend",
-    "form_of",
-    "holds",
-    "inline_calls",
-    "is_array",
-    "is_inexact",
-    "is_linear",
-    "nbytes",
-    "rule_for",
-    "size",
-    "user_line",
-    "variables",
-    "walk",
-    "with_nested",
-]

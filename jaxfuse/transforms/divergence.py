@@ -14,14 +14,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxfuse import _jax
 from jaxfuse._jax import Aval, Axes
 from jaxfuse._jax.casts import retype, vary
-from jaxfuse.ir import (
-    Graph,
-    Scope,
-    descend,
-    is_array,
-    primitives,
-    variables,
-)
+from jaxfuse.ir import Graph, Scope, descend, is_array, primitives, variables
 from jaxfuse.transforms.splicing import Edit, FlatFunction
 
 

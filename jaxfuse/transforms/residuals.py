@@ -13,14 +13,7 @@ from jaxfuse.analysis import purity
 from jaxfuse.analysis.ties import Run, Ties
 from jaxfuse.cost import Target
 from jaxfuse.cost.work import weighted_flops
-from jaxfuse.ir import (
-    Graph,
-    bodies,
-    nbytes,
-    primitives,
-    rule_for,
-    variables,
-)
+from jaxfuse.ir import Graph, bodies, nbytes, primitives, rule_for, variables
 
 _WITHOUT_FLOWS = {"random_fold_in", "random_split", "random_unwrap", "random_wrap"}
 _WITHOUT_FLOWS |= {"optimization_barrier", "platform_index", "random_seed", "retype_varying"}

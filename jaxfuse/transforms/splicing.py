@@ -13,12 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
 from jaxfuse._jax.casts import cast_like
-from jaxfuse.ir import (
-    Graph,
-    inline_calls,
-    is_array,
-    variables,
-)
+from jaxfuse.ir import Graph, inline_calls, is_array, variables
 from jaxfuse.ir.inlining import copy_into
 
 FlatFunction = Callable[..., Sequence[Any]]

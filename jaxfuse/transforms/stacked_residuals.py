@@ -10,13 +10,7 @@ from jaxfuse._jax import Atom
 from jaxfuse.analysis.ties import Ties
 from jaxfuse.cost import Target
 from jaxfuse.cost.work import flops
-from jaxfuse.ir import (
-    Form,
-    Graph,
-    form_of,
-    nbytes,
-    variables,
-)
+from jaxfuse.ir import Form, Graph, form_of, nbytes, variables
 from jaxfuse.ir.loops import Loop
 from jaxfuse.transforms.residuals import Cut, cheapest_cut
 from jaxfuse.transforms.scan_residuals import ScanResiduals

@@ -16,8 +16,6 @@ from jaxfuse._jax.dispatch.call import Call, Dispatcher, Jit, Program
 from jaxfuse._jax.dispatch.public import PublicJit
 from jaxfuse.errors import JaxfuseWarning
 
-__all__ = ["Call", "Dispatcher", "Jit", "Program", "jit"]
-
 
 def jit(fun: Callable[..., Any], **options: Any) -> Jit:
     return implementation()(fun, options)

@@ -9,15 +9,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jaxfuse import _jax
 from jaxfuse.analysis import purity
 from jaxfuse.analysis.dimensions import can_cut
-from jaxfuse.ir import (
-    Family,
-    Form,
-    form_of,
-    holds,
-    is_array,
-    rule_for,
-    with_nested,
-)
+from jaxfuse.ir import Family, Form, form_of, holds, is_array, rule_for, with_nested
 
 # A batch of factorizations may take another algorithm, and so give other signs or another basis.
 _UNBATCHED = Family.FACTORIZATION, Family.DRAW, Family.KEY, Family.OTHER

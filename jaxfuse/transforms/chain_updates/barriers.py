@@ -7,13 +7,7 @@ from jax.extend.core import ClosedJaxpr, Var
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
-from jaxfuse.ir import (
-    Graph,
-    is_array,
-    primitives,
-    size,
-    variables,
-)
+from jaxfuse.ir import Graph, is_array, primitives, size, variables
 from jaxfuse.transforms.chain_updates.units import Unit, backward_pass
 from jaxfuse.transforms.splicing import Edit, barrier
 

@@ -5,12 +5,7 @@ import dataclasses
 from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import _jax
-from jaxfuse.ir import (
-    Graph,
-    connected_groups,
-    is_array,
-    variables,
-)
+from jaxfuse.ir import Graph, connected_groups, is_array, variables
 
 
 @dataclasses.dataclass(frozen=True)

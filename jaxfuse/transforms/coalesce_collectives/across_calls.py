@@ -11,13 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jaxfuse._jax import Atom
-from jaxfuse.ir import (
-    Form,
-    control,
-    form_of,
-    primitives,
-    rule_for,
-)
+from jaxfuse.ir import Form, control, form_of, primitives, rule_for
 from jaxfuse.transforms.coalesce_collectives.reductions import SUMS, is_reduction
 
 

@@ -3,14 +3,7 @@
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxfuse import _jax
-from jaxfuse.ir import (
-    LOOPS,
-    Form,
-    Graph,
-    Scope,
-    bodies,
-    form_of,
-)
+from jaxfuse.ir import LOOPS, Form, Graph, Scope, bodies, form_of
 from jaxfuse.ir.inlining import copy_into
 from jaxfuse.transforms.coalesce_collectives.reductions import SUMS, is_reduction
 from jaxfuse.transforms.coalesce_collectives.routes import CASTS, count_uses, is_unary_linear

@@ -15,10 +15,7 @@ from jaxfuse._jax import Atom
 from jaxfuse._jax.casts import cast_like, vary
 from jaxfuse.analysis.numbers import is_zero, uniform_value, wider
 from jaxfuse.analysis.purity import axes_of
-from jaxfuse.ir import (
-    Graph,
-    variables,
-)
+from jaxfuse.ir import Graph, variables
 from jaxfuse.ir.loops import Loop
 from jaxfuse.transforms.coalesce_collectives.compensation import (
     coarse_and_fine,

@@ -5,14 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from jax.extend.core import ClosedJaxpr, Var
 
-from jaxfuse.ir import (
-    Control,
-    Graph,
-    Scope,
-    bodies,
-    control,
-    primitives,
-)
+from jaxfuse.ir import Control, Graph, Scope, bodies, control, primitives
 from jaxfuse.transforms.fuse_elementwise.chains import Chain
 
 # For each output of a jaxpr that takes an input's buffer, that input.

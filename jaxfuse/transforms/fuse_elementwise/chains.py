@@ -11,12 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from jax.extend.core import Var
 
-from jaxfuse.ir import (
-    Graph,
-    connected_groups,
-    size,
-    variables,
-)
+from jaxfuse.ir import Graph, connected_groups, size, variables
 from jaxfuse.kernels.group import Apply, Shape
 from jaxfuse.transforms.fuse_elementwise.equations import (
     Translation,

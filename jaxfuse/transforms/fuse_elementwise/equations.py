@@ -9,13 +9,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
-from jaxfuse.ir import (
-    Graph,
-    bodies,
-    is_array,
-    primitives,
-    size,
-)
+from jaxfuse.ir import Graph, bodies, is_array, primitives, size
 from jaxfuse.kernels import operations
 from jaxfuse.kernels.group import Apply, Constant, Formula, Load, Shape, Step
 

@@ -9,12 +9,7 @@ from jax.extend.core import Var
 from jax.sharding import Sharding
 
 from jaxfuse.cost import Target
-from jaxfuse.ir import (
-    Graph,
-    primitives,
-    size,
-    variables,
-)
+from jaxfuse.ir import Graph, primitives, size, variables
 from jaxfuse.kernels.group import MAX_ELEMENTS, Group, Leaf, Operand, Shape
 from jaxfuse.transforms.fuse_elementwise import profit
 from jaxfuse.transforms.fuse_elementwise.buffers import Boundary, Threading, overwritten

@@ -14,12 +14,7 @@ from jax.extend.core import Var
 from jaxfuse.analysis.twins import first_twins
 from jaxfuse.cost import Target
 from jaxfuse.cost.stored import ALIGNMENT, is_surely_stored
-from jaxfuse.ir import (
-    Graph,
-    nbytes,
-    primitives,
-    size,
-)
+from jaxfuse.ir import Graph, nbytes, primitives, size
 from jaxfuse.kernels.group import Leaf
 from jaxfuse.transforms.fuse_elementwise.buffers import Boundary, overwritten
 from jaxfuse.transforms.fuse_elementwise.chains import Chain

@@ -12,12 +12,7 @@ from jax.extend.core import JaxprEqn
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
 from jaxfuse.analysis.constants import find_constants, value_of
-from jaxfuse.ir import (
-    Family,
-    Graph,
-    primitives,
-    rule_for,
-)
+from jaxfuse.ir import Family, Graph, primitives, rule_for
 from jaxfuse.transforms.safe_where.masks import is_where, narrowed, spread
 from jaxfuse.transforms.splicing import Edit
 

@@ -12,14 +12,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
-from jaxfuse.ir import (
-    Graph,
-    bodies,
-    inline_calls,
-    is_inexact,
-    primitives,
-    variables,
-)
+from jaxfuse.ir import Graph, bodies, inline_calls, is_inexact, primitives, variables
 from jaxfuse.transforms.safe_where.masks import is_where, narrowed, spread
 
 # Each `where` gets its own copy of its sides, so this keeps the pass linear.

@@ -12,11 +12,7 @@ from jaxfuse.analysis.constants import Constants
 from jaxfuse.analysis.derivatives import has_linear_vjp
 from jaxfuse.analysis.dimensions import can_cut
 from jaxfuse.analysis.uniformity import awaited_axes
-from jaxfuse.ir import (
-    Kind,
-    primitives,
-    variables,
-)
+from jaxfuse.ir import Kind, primitives, variables
 from jaxfuse.transforms.divergence import is_shared
 
 FORCE = "SelectToCond(policy='always') moves it anyway"
@@ -75,14 +71,8 @@ class Obstacle(enum.Enum):
         "the discarded work is only elementwise, and XLA fuses it with the select",
         FORCE,
     )
-    CHEAP = (
-        "the discarded work is too cheap to pay for a cond",
-        FORCE,
-    )
-    RECOMPUTATION = (
-        "the conds would repeat too much of the work when it is kept",
-        FORCE,
-    )
+    CHEAP = ("the discarded work is too cheap to pay for a cond", FORCE)
+    RECOMPUTATION = ("the conds would repeat too much of the work when it is kept", FORCE)
     LIKELY = (
         "the predicate is drawn at random, and keeps the work too often to pay for recomputing it",
         "conditional_block(..., residuals='save') skips it without recomputing",

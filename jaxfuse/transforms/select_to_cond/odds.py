@@ -4,11 +4,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse._jax import Atom
 from jaxfuse.analysis.constants import Constants, value_of
-from jaxfuse.ir import (
-    Graph,
-    primitives,
-    variables,
-)
+from jaxfuse.ir import Graph, primitives, variables
 
 _PICKS_ELEMENTS = (
     primitives.IDENTITIES | primitives.RESHAPES | {"broadcast_in_dim", "slice", "unstack"}

@@ -6,13 +6,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse._jax import Atom
 from jaxfuse.analysis.twins import first_twins
-from jaxfuse.ir import (
-    Graph,
-    is_array,
-    primitives,
-    size,
-    variables,
-)
+from jaxfuse.ir import Graph, is_array, primitives, size, variables
 
 # What may lie between a bool and its use, as in `(1 - flag) / rate`, and how much of it.
 _SPREADING = (

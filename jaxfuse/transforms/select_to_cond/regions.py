@@ -19,12 +19,7 @@ from jaxfuse._jax import Atom
 from jaxfuse.analysis.constants import Constants, Filled, Fold, Forwarded, assume, value_of
 from jaxfuse.cost import Target
 from jaxfuse.cost.work import unfused_seconds
-from jaxfuse.ir import (
-    Graph,
-    primitives,
-    size,
-    variables,
-)
+from jaxfuse.ir import Graph, primitives, size, variables
 from jaxfuse.transforms.select_to_cond.predicates import Predicate
 
 _FREE = primitives.IDENTITIES | primitives.RESHAPES | {"broadcast_in_dim", "iota"}

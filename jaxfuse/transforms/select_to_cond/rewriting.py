@@ -14,14 +14,7 @@ from jaxfuse._jax.casts import cast_like
 from jaxfuse.analysis.constants import find_constants, value_of
 from jaxfuse.cost import Target
 from jaxfuse.cost.work import unfused_seconds
-from jaxfuse.ir import (
-    Form,
-    Graph,
-    Scope,
-    bodies,
-    form_of,
-    is_array,
-)
+from jaxfuse.ir import Form, Graph, Scope, bodies, form_of, is_array
 from jaxfuse.transforms.select_to_cond.planning import Move
 from jaxfuse.transforms.select_to_cond.regions import Region, Side
 from jaxfuse.transforms.splicing import Edit
