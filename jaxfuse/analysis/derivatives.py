@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxfuse import _jax
-from jaxfuse.analysis.constants import find_constants, value_of
+from jaxfuse.analysis.zeros import returns_zeros
 from jaxfuse.ir import inline_calls
 
 
@@ -45,6 +44,5 @@ def has_linear_vjp(eqn: JaxprEqn) -> bool:
             traced = inline_calls(_jax.trace(pull_back_of, types))
     except Exception:  # The rule is the user's code, and may never have been meant to run.
         return False
-    cotangents = traced.jaxpr.invars[len(eqn.invars) :]
-    known = find_constants(traced, {var: np.zeros((), var.aval.dtype) for var in cotangents})
-    return all(value_of(atom, known) == 0 for atom in traced.jaxpr.outvars)
+    is_cotangent = [False] * len(eqn.invars) + [True] * len(outputs)
+    return returns_zeros(traced, is_cotangent, is_cotangent)

@@ -1,77 +1,20 @@
-"""What is known of all the elements of a value, from the equations that make it."""
+"""Which numbers a type holds, and within which bounds a value lies."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse._jax import Atom
+from jaxfuse.analysis.zeros import uniform_value
 from jaxfuse.ir import Graph, is_array, is_inexact, primitives, rule_for
 
 _Bounds = tuple[float, float]
 # So many equations are followed back.
 _DEEPEST = 8
-_KEEP_ZERO = frozenset({"abs", "copy", "name", "neg", "sign", "sqrt", "square", "tanh"})
-
-
-def uniform_value(graph: Graph, atom: Atom) -> Any:
-    """The number in every element, as a NumPy scalar of the value's type, or `None`."""
-    casts = []
-    while not isinstance(atom, Literal):
-        index = graph.producer_of(atom)
-        if index is None or not rule_for(graph.eqns[index]).keeps_values or not is_array(atom):
-            return None
-        casts.append(atom.aval.dtype)
-        atom = graph.eqns[index].invars[0]
-    if not is_array(atom) or np.size(atom.val) != 1:
-        return None
-    value = np.asarray(atom.val).reshape(())
-    with np.errstate(all="ignore"):
-        for dtype in (atom.aval.dtype, *reversed(casts)):
-            value = value if jnp.issubdtype(dtype, jnp.complexfloating) else value.real
-            to_integer = jnp.issubdtype(dtype, jnp.integer) and jnp.issubdtype(
-                value.dtype, jnp.inexact
-            )
-            if to_integer and not jnp.iinfo(dtype).min <= float(value) <= jnp.iinfo(dtype).max:
-                return None  # XLA saturates where NumPy wraps.
-            value = value.astype(dtype)
-    return value[()]
-
-
-def scalar_behind(graph: Graph, atom: Atom) -> Atom | None:
-    """The scalar that the value is a broadcast of."""
-    while atom.aval.shape:
-        index = graph.producer_of(atom)
-        if index is None or graph.eqns[index].primitive.name != "broadcast_in_dim":
-            return None
-        atom = graph.eqns[index].invars[0]
-    return atom
-
-
-def _is(graph: Graph, atom: Atom, holds: Callable[[Any], Any]) -> bool:
-    return (value := uniform_value(graph, atom)) is not None and bool(holds(value))
-
-
-def keeps_zero(eqn: JaxprEqn) -> bool:
-    """Whether this is an elementwise function of one value that takes 0 to 0."""
-    name = eqn.primitive.name
-    return name in _KEEP_ZERO or (name == "integer_pow" and eqn.params["y"] > 0)
-
-
-def is_zero(graph: Graph, atom: Atom) -> bool:
-    """A norm squares the imaginary part of a real array, which is such a value."""
-    while (index := graph.producer_of(atom)) is not None and keeps_zero(graph.eqns[index]):
-        atom = graph.eqns[index].invars[0]
-    return _is(graph, atom, lambda value: value == 0)
-
-
-def is_nonzero(graph: Graph, atom: Atom) -> bool:
-    """A subnormal number doesn't count: devices may take it for zero."""
-    least = jnp.finfo(atom.aval.dtype).tiny if is_inexact(atom) else 1
-    return _is(graph, atom, lambda value: abs(value) >= least)
 
 
 def wider(first: Any, second: Any) -> Any:
@@ -122,9 +65,9 @@ def _bounds(graph: Graph, atom: Atom, above: Mapping[Var, float], depth: int) ->
         return (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
     if atom in above:
         return above[atom], math.inf
-    if not depth or (index := graph.producer_of(atom)) is None:
+    if not depth or not (eqn := graph.maker(atom)):
         return None
-    eqn, limits = graph.eqns[index], jnp.finfo(dtype)
+    limits = jnp.finfo(dtype)
     of = lambda at, known=above: _bounds(graph, eqn.invars[at], known, depth - 1)
     found = None
     if eqn.primitive.name == "select_n" and len(eqn.invars) == 3:
@@ -148,8 +91,8 @@ def _bounds(graph: Graph, atom: Atom, above: Mapping[Var, float], depth: int) ->
 
 def _implied(graph: Graph, predicate: Atom) -> dict[Var, float]:
     """Where `x > c` holds, `x` is no NaN."""
-    if (index := graph.producer_of(predicate)) is None or graph.eqns[index].primitive.name != "gt":
+    if not (test := graph.maker(predicate)) or test.primitive.name != "gt":
         return {}
-    value, bound = graph.eqns[index].invars
+    value, bound = test.invars
     least = uniform_value(graph, bound)
     return {value: float(least)} if isinstance(value, Var) and least is not None else {}

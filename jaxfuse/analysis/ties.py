@@ -21,8 +21,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
 from jaxfuse.analysis import sensitivity
-from jaxfuse.analysis.numbers import uniform_value
 from jaxfuse.analysis.sensitivity import COMPARISONS, Exposure, Surroundings
+from jaxfuse.analysis.zeros import uniform_value
 from jaxfuse.ir import Family, Graph, bodies, control, is_inexact, rule_for
 from jaxfuse.ir.inlining import copy_into
 

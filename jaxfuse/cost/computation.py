@@ -8,9 +8,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
-from jaxfuse.analysis.constants import find_constants, value_of
 from jaxfuse.analysis.purity import axes_of
 from jaxfuse.analysis.shardings import Shardings, Spec, spec_of
+from jaxfuse.analysis.zeros import find_constants, known_choice
 from jaxfuse.cost.operations import Operation, Value, combine_last, scatters_into_zeros
 from jaxfuse.cost.partitioning import Partition, partition, resharding, whole
 from jaxfuse.cost.target import Target
@@ -100,14 +100,13 @@ class Computation:
             may_fold = is_cond or (
                 eqn.primitive.name == "select_n" and _reads_no_input(operands[0])
             )
-            chosen = value_of(eqn.invars[0], constants()) if may_fold else None
             # XLA resolves a choice by a constant.
-            if chosen is not None and is_cond and 0 <= chosen < len(bodies(eqn)):
-                results = self._open(bodies(eqn)[chosen], operands[1:])
-            elif chosen is not None and not is_cond and 0 <= chosen < len(operands) - 1:
-                results = [operands[1 + int(chosen)]]
-            else:
+            if not may_fold or (chosen := known_choice(eqn, constants())) is None:
                 results = self._run(eqn, operands)
+            elif is_cond:
+                results = self._open(bodies(eqn)[chosen], operands[1:])
+            else:
+                results = [operands[1 + chosen]]
             values.update(zip(eqn.outvars, results))
             for var, value in zip(eqn.outvars, results) if outermost else ():
                 value.var = value.var or var

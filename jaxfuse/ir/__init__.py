@@ -1,7 +1,7 @@
 """Reading a jaxpr: its values, dependencies and control flow, and the rules by primitive."""
 
 from jaxfuse.ir.control_flow import LOOPS, Control, bodies, control, form_of
-from jaxfuse.ir.dependencies import Graph, connected_groups, variables
+from jaxfuse.ir.dependencies import Graph, connected_groups, reachable, variables
 from jaxfuse.ir.inlining import inline_calls
 from jaxfuse.ir.primitives import is_linear, rule_for
 from jaxfuse.ir.rules import Family, Form, Kind, Price, Slope

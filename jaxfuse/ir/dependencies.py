@@ -55,16 +55,25 @@ class Graph:
         """`None` for an input, a constant or a literal."""
         return self.producer.get(atom) if isinstance(atom, Var) else None
 
+    def maker(self, atom: Atom) -> JaxprEqn | None:
+        return None if (index := self.producer_of(atom)) is None else self.eqns[index]
+
+    def origin(self, atom: Atom, passes: Callable[[JaxprEqn], object]) -> Atom:
+        """Goes back from result to first operand, for as long as the equation `passes`."""
+        while (eqn := self.maker(atom)) and passes(eqn):
+            atom = eqn.invars[0]
+        return atom
+
     def producers(self, atoms: Iterable[Atom]) -> list[int]:
         return [self.producer[var] for var in variables(atoms) if var in self.producer]
 
     def ancestors(self, seeds: Iterable[int]) -> set[int]:
         """The seeds and all that they wait for."""
-        return _reachable(seeds, self.predecessors)
+        return reachable(seeds, self.predecessors.__getitem__)
 
     def descendants(self, seeds: Iterable[int]) -> set[int]:
         """The seeds and all that waits for them."""
-        return _reachable(seeds, self.successors)
+        return reachable(seeds, self.successors.__getitem__)
 
     def inputs_of(self, group: Collection[int]) -> list[Var]:
         """What the equations in `group` read from outside it."""
@@ -83,11 +92,12 @@ class Graph:
         ]
 
 
-def _reachable(seeds: Iterable[int], edges: Sequence[Sequence[int]]) -> set[int]:
+def reachable(seeds: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """The seeds, their neighbours, and so on."""
     reached = set(seeds)
     pending = list(reached)
     while pending:
-        for neighbour in edges[pending.pop()]:
+        for neighbour in neighbours(pending.pop()):
             if neighbour not in reached:
                 reached.add(neighbour)
                 pending.append(neighbour)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from jax.extend.core import JaxprEqn
+from jax.lax import GatherScatterMode
 
 from jaxfuse.ir import axis_rules
 from jaxfuse.ir.rules import Exchange, Family, Form, Kind, Price, Rule, Slope
@@ -16,6 +17,8 @@ RULES: dict[str, Rule] = {}
 _UNKNOWN = Rule(Kind.UNKNOWN)
 _FIRST, _ALL = slice(1), slice(None)
 _KINKED, _SMOOTH = Slope.KINKED, Slope.SMOOTH
+_FILLS = GatherScatterMode.FILL_OR_DROP
+_ALWAYS = lambda eqn: True
 
 
 def _define(names: str, **fields: Any) -> None:
@@ -35,17 +38,23 @@ _arithmetic("convert_element_type", linear=_FIRST, rounds=True, keeps_values=Tru
 _arithmetic("reduce_precision", linear=_FIRST, rounds=True)
 _arithmetic("select_n", linear=slice(1, None))
 _arithmetic("mul", bilinear=True)
-_arithmetic("fma fmuladd is_finite one_minus_square polynomial square", slope=_SMOOTH)
-_arithmetic("abs clamp max min", slope=_KINKED)
+_arithmetic("fma fmuladd is_finite one_minus_square polynomial", slope=_SMOOTH)
+_arithmetic("clamp max min", slope=_KINKED)
+_arithmetic("square", slope=_SMOOTH, keeps_zero=_ALWAYS)
+_arithmetic("abs", slope=_KINKED, keeps_zero=_ALWAYS)
+_arithmetic("sign", keeps_zero=_ALWAYS)
+_arithmetic("integer_pow", keeps_zero=lambda eqn: eqn.params["y"] > 0)
 _arithmetic("""
-    and ceil clz eq eq_to floor ge gt integer_pow le le_to lt lt_to mulhi ne nextafter not or
-    population_count round shift_left shift_right_arithmetic shift_right_logical sign xor
+    and ceil clz eq eq_to floor ge gt le le_to lt lt_to mulhi ne nextafter not or
+    population_count round shift_left shift_right_arithmetic shift_right_logical xor
 """)
 _transcendental = partial(_elementwise, family=Family.TRANSCENDENTAL)
-_transcendental("div sqrt")
+_transcendental("div", divides=True)
+_transcendental("sqrt", keeps_zero=_ALWAYS)
 _elementary = partial(_transcendental, price=Price.ELEMENTARY)
 _elementary("atan atanpi cos cosh cospi erf exp exp2 exp2m1 expm1", slope=_SMOOTH)
-_elementary("logistic sin sinh sinpi tanh", slope=_SMOOTH)
+_elementary("logistic sin sinh sinpi", slope=_SMOOTH)
+_elementary("tanh", slope=_SMOOTH, keeps_zero=_ALWAYS)
 _elementary("acos acospi asin asinpi log log1p log2 log2p1 rsqrt")
 _transcendental("asinh erfc", price=Price.COMPOUND, slope=_SMOOTH)
 _transcendental("acosh atanh bessel_i0e bessel_i1e erf_inv pow", price=Price.COMPOUND)
@@ -79,6 +88,7 @@ _indexing(
     axes=axis_rules.gather,
     indexed=axis_rules.picked,
     shape_param=("slice_sizes", "operand"),
+    keeps_zero=lambda eqn: eqn.params["mode"] != _FILLS or eqn.params["fill_value"] == 0,
 )
 _indexing("rev", axes=axis_rules.all_but("dimensions"), keeps_values=True)
 _indexing("split", axes=axis_rules.all_but("axis"), keeps_values=True)
@@ -90,12 +100,13 @@ _indexing("stack", axes=axis_rules.stack, linear=_ALL)
 _indexing("bitcast_convert_type", axes=axis_rules.bitcast, linear=None)
 _update = partial(_define, family=Family.UPDATE)
 _update("dynamic_update_slice", axes=axis_rules.unchanged, linear=slice(2))
-_update(
-    "scatter scatter-add", axes=axis_rules.scatter, indexed=axis_rules.placed, linear=slice(0, 3, 2)
+_scatter = partial(_update, axes=axis_rules.scatter, indexed=axis_rules.placed)
+# `x.at[i].apply(f)` has an `update_jaxpr`.
+_scatter(
+    "scatter", linear=slice(0, 3, 2), keeps_zero=lambda eqn: eqn.params["update_jaxpr"] is None
 )
-_update(
-    "scatter-max scatter-min", axes=axis_rules.scatter, indexed=axis_rules.placed, slope=_KINKED
-)
+_scatter("scatter-add", linear=slice(0, 3, 2))
+_scatter("scatter-max scatter-min", slope=_KINKED)
 _update("scatter-mul scatter-sub", slope=_SMOOTH)
 
 # Combining elements.

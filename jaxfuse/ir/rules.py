@@ -125,6 +125,9 @@ class Rule:
         linear: The operands that it is linear in, taken together. If they are zero, so is the result.
         rounds: Whether it is linear only but for a rounding that the program asked for.
         bilinear: Whether it is linear in each of its first two operands alone.
+        divides: Whether it is linear in its first operand alone, and infinite where the second is zero.
+        keeps_zero: Whether it takes a zero first operand to zero. If it is `linear` this needn't be
+            given, unless some parameters bring in other numbers.
         slope: Needn't be given if it is linear or bilinear.
         keeps_values: Whether each element of a result is an element of the first operand.
     """
@@ -140,5 +143,7 @@ class Rule:
     linear: slice | None = None
     rounds: bool = False
     bilinear: bool = False
+    divides: bool = False
+    keeps_zero: Callable[[JaxprEqn], bool] | None = None
     slope: Slope = Slope.ANY
     keeps_values: bool = False

@@ -8,7 +8,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
-from jaxfuse.analysis.constants import value_of
+from jaxfuse.analysis.zeros import value_of
 from jaxfuse.ir import Graph, Scope
 from jaxfuse.transforms.splicing import Edit
 

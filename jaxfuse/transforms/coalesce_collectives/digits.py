@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jaxfuse._jax import Atom
-from jaxfuse.analysis.numbers import is_zero, uniform_value
+from jaxfuse.analysis.zeros import is_zero, uniform_value
 from jaxfuse.ir import LOOPS, Graph, control, form_of, is_inexact, rule_for
 from jaxfuse.ir.loops import Loop
 
@@ -55,9 +55,8 @@ class Starts:
         while not is_zero(graph, atom):
             if isinstance(atom, Literal):
                 return _is_zeros(atom.val)
-            if (index := graph.producer_of(atom)) is None:
+            if not (eqn := graph.maker(atom)):
                 return self._inputs.get(atom, False)
-            eqn = graph.eqns[index]
             if eqn.primitive.name == "mul":
                 return any(is_zero(graph, factor) for factor in eqn.invars)
             if not rule_for(eqn).keeps_values and eqn.primitive.name != "reshard":
@@ -89,8 +88,7 @@ def _is_zeros(value: object) -> bool:
 
 def _is_handed_on(body: Graph, carry: Var, position: int) -> bool:
     """Whether only an inner loop changes this carry."""
-    index = body.producer_of(result := body.outvars[position])
-    if index is None or form_of(body.eqns[index]) not in LOOPS:
+    if not (eqn := body.maker(result := body.outvars[position])) or form_of(eqn) not in LOOPS:
         return False
-    inner = Loop(body.eqns[index])
+    inner = Loop(eqn)
     return any(start is carry and end is result for start, end in zip(inner.init, inner.final))

@@ -13,8 +13,9 @@ from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
 from jaxfuse._jax.casts import cast_like, vary
-from jaxfuse.analysis.numbers import is_zero, uniform_value, wider
+from jaxfuse.analysis.numbers import wider
 from jaxfuse.analysis.purity import axes_of
+from jaxfuse.analysis.zeros import is_zero, uniform_value
 from jaxfuse.ir import Graph, variables
 from jaxfuse.ir.loops import Loop
 from jaxfuse.transforms.coalesce_collectives.compensation import (

@@ -19,9 +19,10 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxfuse import _jax
 from jaxfuse._jax import Atom, AxisName
 from jaxfuse._jax.casts import cast_like, zeros
-from jaxfuse.analysis.numbers import at_least_float32, is_zero, wider
+from jaxfuse.analysis.numbers import at_least_float32, wider
 from jaxfuse.analysis.shardings import Shardings
 from jaxfuse.analysis.tile_loops import TileLoop
+from jaxfuse.analysis.zeros import is_zero
 from jaxfuse.arguments import format_bytes
 from jaxfuse.context import Context, target_of
 from jaxfuse.ir import LOOPS, Form, Graph, Scope, control, form_of, is_array, variables

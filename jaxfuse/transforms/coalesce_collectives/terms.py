@@ -8,8 +8,9 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom, Aval
-from jaxfuse.analysis.numbers import is_finite, is_nonzero, is_zero
+from jaxfuse.analysis.numbers import is_finite
 from jaxfuse.analysis.purity import axes_of
+from jaxfuse.analysis.zeros import is_nonzero, is_zero
 from jaxfuse.ir import primitives, rule_for
 from jaxfuse.ir.loops import Loop
 from jaxfuse.ir.rules import Family

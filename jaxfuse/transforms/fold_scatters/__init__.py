@@ -11,7 +11,7 @@ import functools
 
 from jax.extend.core import ClosedJaxpr
 
-from jaxfuse.analysis.numbers import is_zero
+from jaxfuse.analysis.zeros import is_zero
 from jaxfuse.analysis.shardings import Shardings
 from jaxfuse.arguments import format_bytes
 from jaxfuse.context import Context, shardings_in, target_of

@@ -13,11 +13,11 @@ from jax.extend.core import Var
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
-from jaxfuse.analysis.numbers import is_zero, scalar_behind, uniform_value
+from jaxfuse.analysis.zeros import is_zero, uniform_value
 from jaxfuse.cost.work import SELDOM
 from jaxfuse.ir import primitives
 from jaxfuse.transforms.fold_scatters.masks import positions
-from jaxfuse.transforms.fold_scatters.sparsity import SparseUpdate
+from jaxfuse.transforms.fold_scatters.sparsity import SparseUpdate, scalar_behind
 from jaxfuse.transforms.splicing import Edit
 
 # So many elementwise equations before a factor are done on its touched rows alone.

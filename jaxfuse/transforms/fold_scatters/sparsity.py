@@ -12,18 +12,14 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
-from jaxfuse.analysis.numbers import (
-    is_finite,
-    is_nonzero,
-    is_zero,
-    keeps_zero,
-    scalar_behind,
-    uniform_value,
-)
-from jaxfuse.ir import Graph, connected_groups, primitives, size, variables
+from jaxfuse.analysis.numbers import is_finite
+from jaxfuse.analysis.zeros import is_nonzero, is_zero, uniform_value, zeros_through
+from jaxfuse.ir import Graph, connected_groups, primitives, reachable, rule_for, size, variables
 from jaxfuse.transforms.fold_scatters.masks import has_one_entry_a_row, is_plain_scatter
 
 _SUMS = frozenset({"add", "add_any", "sub"})
+# `reduce_precision` may round to a format that has no NaN.
+_KEEP_NAN = primitives.ELEMENTWISE - {"reduce_precision"}
 _EVERY_ROW = "the update changes every row, as momentum and weight decay do"
 
 
@@ -88,20 +84,24 @@ def _vanishes_along(graph: Graph, eqn: JaxprEqn, axes: Mapping[Var, int]) -> int
     shapes = {var.aval.shape for var in variables(eqn.invars) if var in axes}
     if not _is_local_float(eqn.outvars[0]) or shapes != {eqn.outvars[0].aval.shape}:
         return None
-    name, others = eqn.primitive.name, [atom for atom in eqn.invars if not vanishes(atom)]
-    is_scalar = lambda atom: scalar_behind(graph, atom) is not None
-    if keeps_zero(eqn) or name in _SUMS or name == "convert_element_type":
-        holds = not others
-    elif name == "mul":
-        holds = all(is_scalar(atom) or is_finite(graph, atom) for atom in others)
-    elif name in ("div", "select_n"):
-        holds = others == [eqn.invars[name == "div"]] and is_scalar(others[0])
-    elif name in ("max", "min"):
+    name, zero = eqn.primitive.name, list(map(vanishes, eqn.invars))
+    others = [atom for atom, each in zip(eqn.invars, zero) if not each]
+    if name in ("max", "min"):
         bounds = [uniform_value(graph, atom) for atom in others]
         holds = all(x is not None and (x <= 0 if name == "max" else x >= 0) for x in bounds)
     else:
-        holds = False
+        scales = rule_for(eqn).bilinear
+        alike = (
+            scalar_behind(graph, x) is not None or (scales and is_finite(graph, x)) for x in others
+        )
+        holds = name in _KEEP_NAN and zeros_through(eqn, zero) is not None and all(alike)
     return known[0] if holds else None
+
+
+def scalar_behind(graph: Graph, atom: Atom) -> Atom | None:
+    """The scalar that the value is a broadcast of."""
+    spreads = lambda eqn: eqn.primitive.name == "broadcast_in_dim" and eqn.outvars[0].aval.shape
+    return None if (source := graph.origin(atom, spreads)).aval.shape else source
 
 
 def _is_local_float(atom: Atom) -> bool:
@@ -151,24 +151,18 @@ def _changes_every_row(graph: Graph, eqn: JaxprEqn, place: int, table: Var) -> b
     term = eqn.invars[place]
     if term.aval.shape != table.aval.shape or (eqn.primitive.name == "sub" and place):
         return True
-    pending, seen = graph.producers([term]), set[int]()
-    while pending:
-        if (index := pending.pop()) in seen or graph.eqns[
-            index
-        ].primitive.name not in primitives.ELEMENTWISE:
-            continue
-        seen.add(index)
-        tables = [
-            var for var in variables(graph.eqns[index].invars) if var.aval.shape == table.aval.shape
-        ]
-        if any(var not in graph.producer for var in tables):
-            return True
-        pending += graph.producers(tables)
-    return False
+
+    def tables_behind(var: Var) -> list[Var]:
+        maker = graph.maker(var)
+        read = maker.invars if maker and maker.primitive.name in primitives.ELEMENTWISE else ()
+        return [each for each in variables(read) if each.aval.shape == table.aval.shape]
+
+    sources = reachable(variables([term]), tables_behind)
+    return any(var is not term and var not in graph.producer for var in sources)
 
 
 def _makes_no_nan(graph: Graph, eqn: JaxprEqn, inside: set[Var]) -> bool:
     others = [atom for atom in eqn.invars if not isinstance(atom, Var) or atom not in inside]
-    if eqn.primitive.name == "div":
+    if (rule := rule_for(eqn)).divides:
         return all(is_nonzero(graph, atom) for atom in others)
-    return eqn.primitive.name != "mul" or all(is_finite(graph, atom) for atom in others)
+    return not rule.bilinear or all(is_finite(graph, atom) for atom in others)

@@ -11,12 +11,14 @@ from jax.extend.core import JaxprEqn
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
-from jaxfuse.analysis.constants import find_constants, value_of
-from jaxfuse.ir import Family, Graph, primitives, rule_for
+from jaxfuse.analysis.zeros import Zeros, find_constants, value_of, zeros_through
+from jaxfuse.ir import Graph, primitives, rule_for
 from jaxfuse.transforms.safe_where.masks import is_where, narrowed, spread
 from jaxfuse.transforms.splicing import Edit
 
 _REARRANGES = primitives.RESHAPES | {"broadcast_in_dim", "reduce_sum"}
+# A mask can follow its cotangent through these.
+_FOLLOWED = (primitives.ELEMENTWISE | _REARRANGES) - {"select_n"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,28 +42,23 @@ def follow_cotangents(graph: Graph, backward: Sequence[bool]) -> Cotangents:
     for index, eqn in enumerate(graph.eqns):
         if not backward[index]:
             continue
-        name = eqn.primitive.name
         carriers = tuple(i for i, x in enumerate(eqn.invars) if graph.producer_of(x) in masked)
         if is_where(eqn):
             cases = tuple(i for i in (1, 2) if value_of(eqn.invars[i], constants) != 0)
             if len(cases) == 1:
                 masked[index] = cases
-        elif (name == "mul" and carriers) or (name == "div" and 0 in carriers):
+        elif not carriers or eqn.primitive.name not in _FOLLOWED:
+            continue
+        elif (
+            zeros_through(eqn, [at == carriers[0] for at in range(len(eqn.invars))]) is Zeros.OR_NAN
+        ):
             masked[index] = carriers[:1]
             factor = value_of(eqn.invars[1 - carriers[0]], constants)
             if factor is None or factor == 0 or not np.isfinite(factor):
                 products.append(index)
-        elif _keeps_zeros(eqn) and len(carriers) == len(eqn.invars):
+        elif rule_for(eqn).linear and len(carriers) == len(eqn.invars):
             masked[index] = carriers
     return Cotangents(masked, tuple(products))
-
-
-def _keeps_zeros(eqn: JaxprEqn) -> bool:
-    rule = rule_for(eqn)
-    elementwise = (
-        rule.family is Family.ARITHMETIC and rule.linear and eqn.primitive.name != "select_n"
-    )
-    return bool(elementwise) or eqn.primitive.name in {*_REARRANGES, "copy"}
 
 
 def mask_products(edit: Edit, planned: Cotangents) -> None:

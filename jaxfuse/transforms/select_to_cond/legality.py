@@ -8,10 +8,10 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse import _jax
 from jaxfuse._jax import Axes
 from jaxfuse.analysis import purity
-from jaxfuse.analysis.constants import Constants
 from jaxfuse.analysis.derivatives import has_linear_vjp
 from jaxfuse.analysis.dimensions import can_cut
 from jaxfuse.analysis.uniformity import awaited_axes
+from jaxfuse.analysis.zeros import Constants
 from jaxfuse.ir import Kind, primitives, variables
 from jaxfuse.transforms.divergence import is_shared
 

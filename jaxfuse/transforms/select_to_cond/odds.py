@@ -3,7 +3,7 @@
 from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse._jax import Atom
-from jaxfuse.analysis.constants import Constants, value_of
+from jaxfuse.analysis.zeros import Constants, value_of
 from jaxfuse.ir import Graph, primitives, variables
 
 _PICKS_ELEMENTS = (
@@ -40,8 +40,7 @@ def _is_uniform(graph: Graph, atom: Atom, constants: Constants) -> bool:
 
 def _origin(graph: Graph, atom: Atom, constants: Constants) -> JaxprEqn | None:
     """The latest equation that did more to `atom` than pick or keep its elements."""
-    while (index := graph.producer_of(atom)) is not None:
-        eqn = graph.eqns[index]
+    while eqn := graph.maker(atom):
         name = eqn.primitive.name
         known = [value for x in eqn.invars if (value := value_of(x, constants)) is not None]
         unknown = [var for var in variables(eqn.invars) if var not in constants]

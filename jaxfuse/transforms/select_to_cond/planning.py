@@ -10,13 +10,13 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from jaxfuse.analysis import purity
-from jaxfuse.analysis.constants import find_constants
 from jaxfuse.analysis.sensitivity import Surroundings
 from jaxfuse.analysis.ties import Run, Ties
 from jaxfuse.analysis.uniformity import Uniformity
-from jaxfuse.cost import Target
+from jaxfuse.analysis.zeros import find_constants
 from jaxfuse.cost.work import flops, seconds_of_branch, unfused_seconds
-from jaxfuse.ir import Graph, nbytes, size
+from jaxfuse.ir import Graph, nbytes, reachable, size
+from jaxfuse.cost import Target
 from jaxfuse.transforms.select_to_cond.legality import Legality, Obstacle
 from jaxfuse.transforms.select_to_cond.odds import probability
 from jaxfuse.transforms.select_to_cond.predicates import Predicate, find_predicates
@@ -41,23 +41,23 @@ class Move:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Moves:
     """`moves` come most expensive first. `declined` pairs an obstacle with the equation to blame."""
 
     moves: tuple[Move, ...] = ()
     declined: tuple[tuple[Obstacle, int], ...] = ()
 
 
-def plan(graph: Graph, uniformity: Uniformity, target: Target, nested: bool, forced: bool) -> Plan:
+def plan(graph: Graph, uniformity: Uniformity, target: Target, nested: bool, forced: bool) -> Moves:
     if not (predicates := find_predicates(graph)):
-        return Plan()
+        return Moves()
     finder = _Finder(graph, uniformity, target, nested, forced, _SEARCH_BUDGET // len(predicates))
     found = [move for predicate in predicates if (move := finder.consider(predicate))]
     moves = sorted(found, key=lambda move: -move.seconds)
     while entangled := _entangled(graph, moves):
         finder.declined += [(Obstacle.ENTANGLED, moves[i].gate) for i in sorted(entangled)]
         moves = [move for i, move in enumerate(moves) if i not in entangled]
-    return Plan(tuple(moves), tuple(finder.declined))
+    return Moves(tuple(moves), tuple(finder.declined))
 
 
 class _Finder:
@@ -105,7 +105,7 @@ class _Finder:
             else:
                 held = [index]
             self.declined += [(reason, i) for i in held if (reason := in_the_way(i))]
-        for index, readers in sorted(outcomes.still_read.items()):
+        for index, readers in sorted(outcomes.still_read().items()) if graph.jaxpr.effects else ():
             if self._only_for_effects.issuperset(readers) and self._is_large([index]):
                 self.declined.append((Obstacle.EFFECT, index))
 
@@ -195,10 +195,8 @@ class _Finder:
     @functools.cached_property
     def _only_for_effects(self) -> set[int]:
         graph = self._graph
-        useful = set(graph.producers(graph.outvars))
-        for index in reversed(range(len(graph.eqns))):
-            if index in useful:
-                useful.update(graph.producers(graph.eqns[index].invars))
+        sources = lambda index: graph.producers(graph.eqns[index].invars)
+        useful = reachable(graph.producers(graph.outvars), sources)
         return set(range(len(graph.eqns))) - useful
 
 

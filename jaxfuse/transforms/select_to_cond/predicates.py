@@ -61,10 +61,8 @@ def _root(graph: Graph, atom: Atom) -> Var | None:
             break
         if is_array(atom) and atom.aval.dtype == bool and size(atom) == 1:
             root = atom
-        producer = graph.producer_of(atom)
-        if producer is None or graph.eqns[producer].primitive.name not in _SPREADING:
-            break
-        operands = variables(graph.eqns[producer].invars)
+        eqn = graph.maker(atom)
+        operands = variables(eqn.invars) if eqn and eqn.primitive.name in _SPREADING else []
         if len(operands) != 1:
             break
         [atom] = operands

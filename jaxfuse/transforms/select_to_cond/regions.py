@@ -9,17 +9,24 @@ backward work are two regions, and the second recomputes its residuals.
 import dataclasses
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 from jax.extend.core import Var
 
 from jaxfuse._jax import Atom
-from jaxfuse.analysis.constants import Constants, Filled, Fold, Forwarded, assume, value_of
+from jaxfuse.analysis.zeros import (
+    Constants,
+    Filled,
+    Fold,
+    Forwarded,
+    Unread,
+    if_false_and_true,
+    value_of,
+)
 from jaxfuse.cost import Target
 from jaxfuse.cost.work import unfused_seconds
-from jaxfuse.ir import Graph, primitives, size, variables
+from jaxfuse.ir import Graph, primitives, reachable, size, variables
 from jaxfuse.transforms.select_to_cond.predicates import Predicate
 
 _FREE = primitives.IDENTITIES | primitives.RESHAPES | {"broadcast_in_dim", "iota"}
@@ -64,14 +71,7 @@ class Outcomes:
     ) -> None:
         self._graph, self._predicate, self._target = graph, predicate, target
         self._constants, self._movable = constants, movable
-
-        def outcomes(inert: Collection[Var] | None) -> list[Any]:
-            given = (dict.fromkeys(predicate.copies, np.asarray(each)) for each in (False, True))
-            return [assume(graph, each, constants, movable, inert) for each in given]
-
-        # The predicate didn't make a zero that is there either way, as in `flag * (1 - flag)`.
-        (_, if_false), (_, if_true) = outcomes(inert=None)
-        assumed = outcomes({v for v, value in if_false.items() if value == if_true.get(v)})
+        assumed = if_false_and_true(graph, predicate.copies, constants, movable)
         self._folds = [folds for folds, _ in assumed]
         self._known = [known for _, known in assumed]
         # What is known either way, as the predicate's broadcasts are, is rebuilt in each branch.
@@ -87,12 +87,20 @@ class Outcomes:
     def restrict(self, folding: Collection[int]) -> None:
         """Lets only `folding` move, which leaves more values with a reader."""
         self.folding = set(folding)
-        self.still_read: dict[int, list[int]] = {}  # Discarded, but for these readers.
-        self._unread, stuck = zip(*map(self._find_unread, self._folds))
-        self.stuck = set.union(*stuck)  # Without a reader, but not movable.
+        decides = lambda eqn: all(var in known for var in eqn.outvars for known in self._known)
+        made = ({i: folds[i] for i in self.folding if i in folds} for folds in self._folds)
+        self._unread = no, yes = [
+            Unread(self._graph, each, self._movable, decides) for each in made
+        ]
+        self.stuck = no.stuck | yes.stuck
         # No branch would read these, so they would be dropped, and their rules with them.
-        self.lost = set.intersection(*stuck)
-        self.members = self.folding.union(*self._unread)
+        self.lost = no.stuck & yes.stuck
+        self.members = self.folding | no.dropped | yes.dropped
+
+    def still_read(self) -> dict[int, Iterator[int]]:
+        """The equations that would be discarded, but for these readers."""
+        pairs = zip(self._unread, self._folds)
+        return {i: unread.readers(i) for unread, folds in pairs for i in unread.held - folds.keys()}
 
     def skippable(self) -> list[int]:
         """The real work that one value of the predicate or the other makes needless."""
@@ -145,13 +153,11 @@ class Outcomes:
         return regions
 
     def _with_unread_ancestors(self, stage: list[int]) -> tuple[int, ...]:
-        members, pending = set(stage), list(stage)
-        while pending:
-            for index in self._graph.producers(self._graph.eqns[pending.pop()].invars):
-                if index in self.members and index not in self.folding and index not in members:
-                    members.add(index)
-                    pending.append(index)
-        return tuple(sorted(members))
+        def unread_sources(index: int) -> Iterator[int]:
+            sources = self._graph.producers(self._graph.eqns[index].invars)
+            return (i for i in sources if i in self.members and i not in self.folding)
+
+        return tuple(sorted(reachable(stage, unread_sources)))
 
     def _side(self, value: int, members: tuple[int, ...], outputs: tuple[Var, ...]) -> Side:
         graph, folds = self._graph, self._folds[value]
@@ -184,40 +190,7 @@ class Outcomes:
         if fold is not None:
             return isinstance(fold, Filled) and unfused_seconds(eqn, self._target) > 0
         free = eqn.primitive.name in _FREE or all(var in self._constants for var in eqn.outvars)
-        return index in self._unread[value] and not free
-
-    def _find_unread(self, folds: Mapping[int, Fold]) -> tuple[set[int], set[int]]:
-        graph = self._graph
-        unread: set[int] = set()
-        stuck: set[int] = set()
-
-        def reads(reader: int, var: Var) -> bool:
-            fold = folds.get(reader) if reader in self.folding else None
-            dropped = fold is not None and not (isinstance(fold, Forwarded) and fold.source is var)
-            return reader not in unread and not dropped
-
-        roots = (graph.eqns[index] for index in self.folding if index in folds)
-        queued = set(graph.producers(atom for eqn in roots for atom in eqn.invars))
-        pending = sorted(-index for index in queued)
-        while pending:  # Latest first, so that each reader's fate is settled.
-            index = -heapq.heappop(pending)
-            eqn = graph.eqns[index]
-            decides = all(var in known for var in eqn.outvars for known in self._known)
-            if decides or not graph.returned.isdisjoint(eqn.outvars):
-                continue
-            readers = (r for var in eqn.outvars for r in graph.consumers(var) if reads(r, var))
-            if (reader := next(readers, None)) is not None:
-                if graph.jaxpr.effects and index not in folds:
-                    self.still_read[index] = [reader, *readers]
-            elif not self._movable(index):
-                stuck.add(index)
-            else:
-                unread.add(index)
-                for earlier in graph.producers(eqn.invars):
-                    if earlier not in queued:
-                        queued.add(earlier)
-                        heapq.heappush(pending, -earlier)
-        return unread, stuck
+        return index in self._unread[value].dropped and not free
 
     def _worth_moving(self) -> set[int]:
         """The folding equations, less the elementwise tails that XLA had better fuse outside."""
@@ -252,7 +225,7 @@ class Outcomes:
         )
         source = getattr(folds.get(index), "source", None)
         dropped = graph.producers(var for var in computed if var is not source)
-        return index in folds and not self._unread[value].isdisjoint(dropped)
+        return index in folds and not self._unread[value].dropped.isdisjoint(dropped)
 
     def _hands_on_buffer(self, fold: Fold | None) -> bool:
         """Whether the result is an array that is in memory anyway, as `w` in `w - rate * 0`."""

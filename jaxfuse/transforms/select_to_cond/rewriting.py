@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
 from jaxfuse._jax.casts import cast_like
-from jaxfuse.analysis.constants import find_constants, value_of
+from jaxfuse.analysis.zeros import find_constants, known_choice
 from jaxfuse.cost import Target
 from jaxfuse.cost.work import unfused_seconds
 from jaxfuse.ir import Form, Graph, Scope, bodies, form_of, is_array
@@ -26,14 +26,8 @@ def rewrite(graph: Graph, moves: Iterable[Move], nested: bool, target: Target) -
     for region in (region for move in moves for region in move.regions):
         # As early as its work began: a layer's update must not hold back the layers below it.
         start = min(region.replaced)
-        operands = [region.pred, *region.inputs]
-        edit.replace(
-            region.replaced,
-            partial(_cond, graph, region, nested, target),
-            operands,
-            region.outputs,
-            start,
-        )
+        cond = partial(_cond, graph, region, nested, target)
+        edit.replace(region.replaced, cond, [region.pred, *region.inputs], region.outputs, start)
     return edit.finish()
 
 
@@ -44,10 +38,11 @@ def resolve_constant_conds(jaxpr: ClosedJaxpr, _: Scope) -> ClosedJaxpr:
         return jaxpr
     edit, constants = Edit(Graph(jaxpr)), find_constants(jaxpr, {})
     for index, eqn in conds:
-        chosen, branches = value_of(eqn.invars[0], constants), bodies(eqn)
-        if chosen is not None and 0 <= chosen < len(branches) and not _jax.has_side_effects(eqn):
+        if (chosen := known_choice(eqn, constants)) is not None and not _jax.has_side_effects(eqn):
             with _jax.context_of(eqn):
-                edit.replace([index], jaxpr_as_fun(branches[chosen]), eqn.invars[1:], eqn.outvars)
+                edit.replace(
+                    [index], jaxpr_as_fun(bodies(eqn)[chosen]), eqn.invars[1:], eqn.outvars
+                )
     return edit.finish()
 
 
