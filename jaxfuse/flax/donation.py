@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 from flax.training.train_state import TrainState
 
 from jaxfuse._jax.dispatch import Call
@@ -15,27 +14,31 @@ def flax_state(call: Call, matches: list[Match], in_place: tuple[type, ...] = ()
 
     `in_place` are the kinds of node that always come back updated.
     """
-    kinds = (TrainState, *in_place)
-    owners = list(_owners(call.in_tree, kinds))
-    if not any(owners):
+    kinds, closed_over = (TrainState, *in_place), len(call.leaves) - call.in_tree.num_leaves
+    owners = {at: kind for kind, _, own in nodes(call.in_tree, kinds, closed_over) for at in own}
+    if not owners:
         return matches
-    owners[:0] = [None] * (len(call.leaves) - len(owners))  # Refs that the step closes over.
-    new_owners = list(_owners(call.out_tree, kinds))
+    returned = {at for *_, own in nodes(call.out_tree, kinds, 0) for at in own}
 
     def is_state(inputs: range, outputs: range) -> bool:
-        if owners[inputs[0]] is TrainState:
-            return new_owners[outputs[0]] is not None
-        return owners[inputs[0]] in in_place or len(inputs) > 1
+        if owners.get(inputs[0]) is TrainState:
+            return outputs[0] in returned
+        return inputs[0] in owners or len(inputs) > 1
 
     return [match for match in matches if is_state(*match)]
 
 
-def _owners(tree: Any, kinds: tuple[type, ...]) -> Iterator[type | None]:
-    """For each leaf of a tree structure, which of these kinds of node it lies in."""
+def nodes(tree: Any, kinds: tuple[type, ...], start: int) -> Iterator[tuple[type, Any, range]]:
+    """The outermost nodes of these kinds in a tree structure, with the positions of their leaves."""
     kind, _ = tree.node_data() or (object, None)
-    owner = next((each for each in kinds if issubclass(kind, each)), None)
-    if owner or jax.tree_util.treedef_is_leaf(tree):
-        yield from [owner] * tree.num_leaves
+    if owner := next((each for each in kinds if issubclass(kind, each)), None):
+        yield owner, tree, range(start, start + tree.num_leaves)
     else:
-        for child in tree.children():
-            yield from _owners(child, kinds)
+        for child, leaves in children(tree, start):
+            yield from nodes(child, kinds, leaves.start)
+
+
+def children(tree: Any, start: int) -> Iterator[tuple[Any, range]]:
+    """Each with the positions of its leaves, if those of `tree` begin at `start`."""
+    for child in tree.children():
+        yield child, range(start, start := start + child.num_leaves)

@@ -101,13 +101,13 @@ class _PublicCall(Call):
         return self._jit.runners[program]
 
     def trace(self, program: Program) -> Any:
-        return _Stage(self._runner(program).trace(*self.leaves), self.in_tree, self._closed_over)
+        return _OnTrees(self._runner(program).trace(*self.leaves), self.in_tree, self._closed_over)
 
     def run(self, program: Program, leaves: Sequence[Any]) -> tuple[Any, Any]:
         return self._runner(program)(*leaves), None
 
 
-class _Stage:
+class _OnTrees:
     """A traced, lowered or compiled function of leaves, as one of the original arguments."""
 
     _BY_LEAF = frozenset({"args_info", "in_avals", "input_formats", "input_shardings"})
@@ -121,11 +121,11 @@ class _Stage:
             return self.in_tree.unflatten(value[0][len(self._closed_over) :])
         return value
 
-    def lower(self, **options: Any) -> "_Stage":
-        return _Stage(self._stage.lower(**options), self.in_tree, self._closed_over)
+    def lower(self, **options: Any) -> "_OnTrees":
+        return _OnTrees(self._stage.lower(**options), self.in_tree, self._closed_over)
 
-    def compile(self, *args: Any, **options: Any) -> "_Stage":
-        return _Stage(self._stage.compile(*args, **options), self.in_tree, self._closed_over)
+    def compile(self, *args: Any, **options: Any) -> "_OnTrees":
+        return _OnTrees(self._stage.compile(*args, **options), self.in_tree, self._closed_over)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))

@@ -74,17 +74,17 @@ class NnxStep:
         args, kwargs = self._packed(given)
         return self.pure.explain(*args, **kwargs)
 
-    def trace(self, given: ObjectArguments) -> "_Stage":
+    def trace(self, given: ObjectArguments) -> "_OnObjects":
         args, kwargs = self._packed(given)
         run = lambda stage, args, kwargs: self.run(self.find_objects(args, kwargs), stage)
-        return _Stage(self.pure.trace(*args, **kwargs), run)
+        return _OnObjects(self.pure.trace(*args, **kwargs), run)
 
     unpacked = staticmethod(unpack_result)
 
     @staticmethod
-    def unpacking(traced: Any) -> "_Stage":
+    def unpacking(traced: Any) -> "_OnObjects":
         """For a function that returns NNX objects, and takes none."""
-        return _Stage(traced, lambda stage, args, kwargs: unpack_result(stage(*args, **kwargs)))
+        return _OnObjects(traced, lambda stage, args, kwargs: unpack_result(stage(*args, **kwargs)))
 
     def eval_shape(self, given: ObjectArguments) -> Any:
         clones = nnx.clone(list(given.objects.values()), graph=True)
@@ -96,7 +96,7 @@ class NnxStep:
         return given.with_objects(binding.pack(states))
 
 
-class _Stage:
+class _OnObjects:
     """A traced, lowered or compiled NNX step. Once compiled, it takes and updates NNX objects."""
 
     def __init__(self, stage: Any, run: Callable[..., Any]) -> None:
@@ -105,11 +105,11 @@ class _Stage:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stage, name)
 
-    def lower(self, **options: Any) -> "_Stage":
-        return _Stage(self._stage.lower(**options), self._run)
+    def lower(self, **options: Any) -> "_OnObjects":
+        return _OnObjects(self._stage.lower(**options), self._run)
 
-    def compile(self, *args: Any, **options: Any) -> "_Stage":
-        return _Stage(self._stage.compile(*args, **options), self._run)
+    def compile(self, *args: Any, **options: Any) -> "_OnObjects":
+        return _OnObjects(self._stage.compile(*args, **options), self._run)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(self._stage, args, kwargs)

@@ -39,7 +39,7 @@ class Kernel:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Launches:
     """The kernels for one jaxpr, and for each thing left out its position and the reason."""
 
     kernels: Sequence[Kernel]
@@ -58,7 +58,7 @@ def plan(
     lacking: Collection[str],
     boundary: Boundary,
     shardings: Mapping[Var, Sharding | None] | None,
-) -> Plan:
+) -> Launches:
     """Plans the kernels of one jaxpr.
 
     Args:
@@ -113,7 +113,7 @@ def plan(
             decline((chain for chain, _ in alike), objection)
         else:
             kernels += planned
-    return Plan(kernels, declined)
+    return Launches(kernels, declined)
 
 
 def _splits(
