@@ -22,6 +22,7 @@ from jaxfuse._jax.avals import (
     row_type,
     same_type,
     varying_axes,
+    with_tangents,
     zero_cotangent,
 )
 from jaxfuse._jax.binding import (

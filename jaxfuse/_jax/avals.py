@@ -1,12 +1,12 @@
 """Abstract values: their types, and the axes that they vary over."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 from jax._src import config, core, literals
 from jax.extend.core import Literal, Var, mapped_aval
-from jax.interpreters.ad import zeros_like_aval
+from jax.interpreters.ad import Zero, zeros_like_aval
 from jax.sharding import Sharding
 
 Atom: TypeAlias = Var | Literal
@@ -54,6 +54,18 @@ def has_tangent(aval: Aval) -> bool:
 
 def zero_cotangent(value: Any) -> Any:
     return zeros_like_aval(jax.typeof(value).to_ct_aval())
+
+
+def with_tangents(
+    values: Sequence[Any], moves: Sequence[bool], absent: Any = Zero
+) -> tuple[list[Any], list[Any]]:
+    """The results of a `jvp_jaxpr`, as a rule returns them.
+
+    Zeros stay symbolic: a real zero times an infinite slope would be a NaN.
+    """
+    results, moving = list(values[: len(moves)]), iter(values[len(moves) :])
+    none = (absent(jax.typeof(result).to_tangent_aval()) for result in results)
+    return results, [next(moving) if each else zero for each, zero in zip(moves, none)]
 
 
 def generator_of(key_aval: Aval) -> str:

@@ -6,7 +6,7 @@ effect in JAX's sense proves neither: `ppermute` and `pure_callback` declare non
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -119,6 +119,20 @@ def why_opaque(eqn: JaxprEqn) -> str | None:
     return None
 
 
+def as_function_of_primals(
+    eqn: JaxprEqn, args: Sequence[Any]
+) -> tuple[Callable[..., Any], list[Any]]:
+    """A custom derivative as a function of those operands that its rule differentiates, and those."""
+    own = range(eqn.params.get("num_consts", 0), len(args))
+    varied = [at for at in own if _jax.has_tangent(eqn.invars[at].aval)]
+
+    def call(*values: Any) -> list[Any]:
+        given = dict(zip(varied, values))
+        return _jax.bind(eqn, [given.get(at, arg) for at, arg in enumerate(args)])
+
+    return call, [args[at] for at in varied]
+
+
 def _traced_once(
     trace: Callable[[JaxprEqn], ClosedJaxpr],
 ) -> Callable[[JaxprEqn], ClosedJaxpr | None]:
@@ -146,16 +160,9 @@ def _expansion(eqn: JaxprEqn) -> ClosedJaxpr:
 @_traced_once
 def rule_of(eqn: JaxprEqn) -> ClosedJaxpr:
     """What a derivative of the equation runs: a custom JVP, or both parts of any other rule."""
-    closed_over = eqn.params.get("num_consts", 0)
-    varied = [at for at, atom in enumerate(eqn.invars) if _jax.has_tangent(atom.aval)]
-    varied = [at for at in varied if at >= closed_over]
 
     def differentiated(*args: Any) -> list[Any]:
-        def call(*values: Any) -> list[Any]:
-            given = dict(zip(varied, values))
-            return _jax.bind(eqn, [given.get(at, arg) for at, arg in enumerate(args)])
-
-        primals = [args[at] for at in varied]
+        call, primals = as_function_of_primals(eqn, args)
         if eqn.primitive.name == "custom_jvp_call":
             tangents = [zeros(jax.typeof(each).to_tangent_aval()) for each in primals]
             return jax.tree.leaves(jax.jvp(call, primals, tangents))

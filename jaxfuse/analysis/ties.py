@@ -23,7 +23,7 @@ from jaxfuse._jax import Atom
 from jaxfuse.analysis import sensitivity
 from jaxfuse.analysis.sensitivity import COMPARISONS, Exposure, Surroundings
 from jaxfuse.analysis.zeros import uniform_value
-from jaxfuse.ir import Family, Graph, bodies, control, is_inexact, rule_for
+from jaxfuse.ir import Family, Graph, bodies, control, is_inexact, reachable, rule_for
 from jaxfuse.ir.inlining import copy_into
 
 _MOVING = Family.IDENTITY, Family.RESHAPE, Family.PLACEMENT, Family.BROADCAST, Family.INDEXING
@@ -222,19 +222,14 @@ class _Follower:
         return self._outside[index][self._graph.eqns[index].outvars.index(atom)]
 
     def _evaluate(self, index: int) -> None:
-        graph, run, needed, pending = self._graph, self._run, set[int](), [index]
-        while pending:
-            if (
-                (at := pending.pop()) >= self._first
-                and at not in needed
-                and at not in self._outside
-            ):
-                needed.add(at)
-                read = (x for x in self._operands(at) if x in self._exposure)
-                pending += graph.producers(
-                    x for x in read if x not in run.yields or at in run.absent
-                )
-        for at in sorted(needed):
+        run, is_new = self._run, lambda at: at >= self._first and at not in self._outside
+
+        def sources(at: int) -> Iterator[int]:
+            read = (x for x in self._operands(at) if x in self._exposure)
+            own = (x for x in read if x not in run.yields or at in run.absent)
+            return filter(is_new, self._graph.producers(own))
+
+        for at in sorted(reachable([index], sources)) if is_new(index) else ():
             given = [self._read(atom, at not in run.absent) for atom in self._operands(at)]
             self._outside[at] = self._results(at, given, 0)
 
@@ -303,11 +298,8 @@ class _Follower:
         found, self._found = self._found, []
         for test, at, met in found:
             known = self._outside.keys() | dict(self._run.steps[: len(self._inside)]).keys()
-            before, pending = set[int](), [at]
-            while pending:
-                earlier = known.intersection(self._graph.predecessors[pending.pop()]) - before
-                before |= earlier
-                pending += earlier
+            earlier = lambda index, known=known: known.intersection(self._graph.predecessors[index])
+            before = reachable([at], earlier) - {at}
             holds = lambda results, met=met: any(each.copies & met for each in results)
             between = frozenset(i for i in before if holds(self._outside.get(i, ())))
             handed = (var for var, step in self._run.yields.items() if step < len(self._inside))
@@ -346,11 +338,9 @@ def _compares_with_zero(eqn: JaxprEqn) -> bool:
 
 def _is_mask(graph: Graph, atom: Atom) -> bool:
     """Whether it holds bools or integers, as floats too. A product with it may only pick."""
-    while is_inexact(atom):
-        if (index := graph.producer_of(atom)) is None:
-            return False
-        eqn = graph.eqns[index]
-        if not eqn.invars or not (rule_for(eqn).keeps_values or rule_for(eqn).family in _MOVING):
-            return False
-        atom = eqn.invars[0]
-    return True
+
+    def moves_floats(eqn: JaxprEqn) -> bool:
+        moves = rule_for(eqn).keeps_values or rule_for(eqn).family in _MOVING
+        return moves and bool(eqn.invars) and is_inexact(eqn.outvars[0])
+
+    return not is_inexact(graph.origin(atom, moves_floats))

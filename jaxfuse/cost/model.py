@@ -87,17 +87,9 @@ def estimate(
     reused = set((aliases or {}).values())
     results = [value for at, value in enumerate(computation.outputs) if at not in reused]
     held = total_bytes(computation.inputs) + total_bytes(results)
-    seconds = work.seconds + target.seconds_to_hold(timeline.peak)
-    return Estimate(
-        seconds,
-        work.flops,
-        work.bytes_sent,
-        work.launches,
-        work.open_seconds,
-        held,
-        timeline,
-        computation.inputs,
-    )
+    work += Work(target.seconds_to_hold(timeline.peak))
+    totals = dataclasses.asdict(work)
+    return Estimate(**totals, held_bytes=held, timeline=timeline, inputs=computation.inputs)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The orders in which XLA's schedulers run the kernels of a computation."""
 
-from collections import Counter, deque
+import graphlib
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from jaxfuse.cost.fusion import Kernel, total_bytes
@@ -52,16 +53,7 @@ def contested(kernels: Sequence[Kernel], overwrites: Mapping[Value, Value]) -> I
 
 def breadth_first(graph: Dependencies) -> list[int]:
     """Each kernel runs as soon as those that were ready before it have."""
-    waiting = list(map(len, graph.before))
-    ready = deque(at for at, count in enumerate(waiting) if not count)
-    order = []
-    while ready:
-        order.append(at := ready.popleft())
-        for later in graph.after[at]:
-            waiting[later] -= 1
-            if not waiting[later]:
-                ready.append(later)
-    return order
+    return list(graphlib.TopologicalSorter(dict(enumerate(graph.before))).static_order())
 
 
 def depth_first(graph: Dependencies) -> list[int]:

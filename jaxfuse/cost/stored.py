@@ -20,16 +20,11 @@ _SPLIT_SUM, _LEAST_RESULTS_IF_SPLIT = 4096, 128
 
 
 def is_surely_stored(graph: Graph, var: Var, stored_inputs: Collection[Var]) -> bool:
-    while (position := graph.producer_of(var)) is not None:
-        eqn = graph.eqns[position]
-        if not _keeps_the_elements(eqn):
-            sends = eqn.primitive.name in primitives.EQUALIZERS | {"reduce_scatter"}
-            runs_apart = form_of(eqn) in (Form.COND, Form.SCAN, Form.WHILE)
-            return sends or runs_apart or _is_long_reduction(eqn)
-        if not isinstance(source := eqn.invars[0], Var):
-            return False
-        var = source
-    return var in stored_inputs
+    if not (eqn := graph.maker(source := graph.origin(var, _keeps_the_elements))):
+        return isinstance(source, Var) and source in stored_inputs
+    sends = eqn.primitive.name in primitives.EQUALIZERS | {"reduce_scatter"}
+    runs_apart = form_of(eqn) in (Form.COND, Form.SCAN, Form.WHILE)
+    return sends or runs_apart or _is_long_reduction(eqn)
 
 
 def _keeps_the_elements(eqn: JaxprEqn) -> bool:

@@ -15,7 +15,7 @@ from jaxfuse import _jax
 from jaxfuse._jax import Aval
 from jaxfuse._jax.dispatch import Call
 from jaxfuse.analysis.propagation import propagate
-from jaxfuse.ir import primitives
+from jaxfuse.ir import primitives, reachable
 
 # A subtree goes by the positions of its leaves. A match is an input subtree and an output subtree.
 Match = tuple[range, range]
@@ -147,11 +147,7 @@ def _match(
     output_of = maximum_bipartite_matching(sparse.csr_array(edges), perm_type="column")
     input_of = {target: source for source, target in enumerate(output_of) if target >= 0}
     # An input is in doubt if one that was left without an output could take its place.
-    pending = [i for i, target in enumerate(output_of) if target < 0 and edges[i].any()]
-    doubtful = set(pending)
-    while pending:
-        rivals = {input_of[target] for target in np.flatnonzero(edges[pending.pop()])} - doubtful
-        doubtful |= rivals
-        pending += rivals
+    left = [i for i, target in enumerate(output_of) if target < 0 and edges[i].any()]
+    doubtful = reachable(left, lambda i: (input_of[target] for target in np.flatnonzero(edges[i])))
     matched = [(inputs[source], outputs[target]) for target, source in input_of.items()]
     return matched, dict.fromkeys(inputs[i] for i in sorted(doubtful))

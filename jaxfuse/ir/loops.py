@@ -36,6 +36,11 @@ class Loop:
         assert self.view.trips is not None, "a while loop has no length"
         return self.view.trips
 
+    def is_tested(self, position: int) -> bool:
+        """Whether the predicate of a `while` reads this part of the carry."""
+        test = self.test
+        return bool(test and test.consumers(test.invars[self.view.steering + position]))
+
     def run(self, step: Callable[[Any, Any], Any], init: Any, xs: Any, goes_on: Any = None) -> Any:
         """Another loop with this one's settings, names and source line."""
         with _jax.context_of(self.eqn):

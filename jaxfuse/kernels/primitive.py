@@ -80,15 +80,10 @@ def _lower(
 def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, kernel: ClosedJaxpr, reference: _Reference
 ) -> Any:
-    # Zeros stay symbolic on both sides: a real zero times an infinite slope would be a NaN.
     perturbed = [not isinstance(tangent, ad.Zero) for tangent in tangents]
     derivative, moved = _jax.jvp_jaxpr(reference.jaxpr, perturbed, False)
-    values = iter(jaxpr_as_fun(derivative)(*primals, *itertools.compress(tangents, perturbed)))
-    outputs = [next(values) for _ in moved]
-    return outputs, [
-        next(values) if nonzero else ad.Zero(aval.to_tangent_aval())
-        for nonzero, aval in zip(moved, reference.jaxpr.out_avals, strict=True)
-    ]
+    values = jaxpr_as_fun(derivative)(*primals, *itertools.compress(tangents, perturbed))
+    return _jax.with_tangents(values, moved)
 
 
 def _batch(

@@ -31,9 +31,9 @@ def with_batching_axes(jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
     graph = Graph(jaxpr)
     edit = Edit(graph)
     for index, eqn in enumerate(graph.eqns):
-        joined = graph.producer_of(eqn.invars[1]) if eqn.primitive.name in _FIELDS else None
-        if joined is not None and (counters := _counting_columns(graph, eqn, graph.eqns[joined])):
-            _rewrite(edit, index, graph.eqns[joined].invars, counters)
+        joined = graph.maker(eqn.invars[1]) if eqn.primitive.name in _FIELDS else None
+        if joined and (counters := _counting_columns(graph, eqn, joined)):
+            _rewrite(edit, index, joined.invars, counters)
     return edit.finish()
 
 
@@ -59,11 +59,10 @@ def _counts_along(graph: Graph, atom: Atom) -> int | None:
     """The axis along which the value is 0, 1, 2 and so on, if it is."""
     if not isinstance(atom, Var) or not np.issubdtype(atom.aval.dtype, np.integer):
         return None
-    if (index := graph.producer_of(atom)) is None:
+    if not (eqn := graph.maker(atom)):
         value = dict(zip(graph.jaxpr.jaxpr.constvars, graph.jaxpr.consts)).get(atom)
         known = isinstance(value, np.ndarray) and np.array_equal(value, np.arange(value.size))
         return 0 if known else None
-    eqn = graph.eqns[index]
     if eqn.primitive.name == "iota":
         axis = eqn.params["dimension"]
         return axis if atom.aval.shape[axis] <= np.iinfo(atom.aval.dtype).max else None
@@ -77,10 +76,8 @@ def _counts_along(graph: Graph, atom: Atom) -> int | None:
 
 def _wraps_negatives(graph: Graph, eqn: JaxprEqn) -> bool:
     """Whether this is `where(i < 0, ..., i)`."""
-    if eqn.primitive.name != "select_n" or (index := graph.producer_of(eqn.invars[0])) is None:
-        return False
-    test = graph.eqns[index]
-    if test.primitive.name != "lt" or test.invars[0] is not eqn.invars[1]:
+    test = graph.maker(eqn.invars[0]) if eqn.primitive.name == "select_n" else None
+    if not test or test.primitive.name != "lt" or test.invars[0] is not eqn.invars[1]:
         return False
     return bool(value_of(test.invars[1]) == 0)
 

@@ -15,8 +15,8 @@ from jaxfuse.cost import Target
 from jaxfuse.cost.work import weighted_flops
 from jaxfuse.ir import Graph, bodies, nbytes, primitives, rule_for, variables
 
-_WITHOUT_FLOWS = {"random_fold_in", "random_split", "random_unwrap", "random_wrap"}
-_WITHOUT_FLOWS |= {"optimization_barrier", "platform_index", "random_seed", "retype_varying"}
+_WITHOUT_RULES = {"random_fold_in", "random_split", "random_unwrap", "random_wrap"}
+_WITHOUT_RULES |= {"optimization_barrier", "platform_index", "random_seed", "retype_varying"}
 # If so many cuts each break another tie, all is stored.
 _MOST_ATTEMPTS = 16
 # SciPy's capacities are 32-bit.
@@ -40,9 +40,8 @@ def can_repeat(eqn: JaxprEqn) -> bool:
         return repeats and purity.is_pure_and_local(eqn, rules=True)
     if purity.has_checked_key(eqn):
         return False
-    return (rule_for(eqn).axes is not None or name in _WITHOUT_FLOWS) and purity.is_pure_and_local(
-        eqn
-    )
+    is_known = rule_for(eqn).axes is not None or name in _WITHOUT_RULES
+    return is_known and purity.is_pure_and_local(eqn)
 
 
 def cheapest_cut(

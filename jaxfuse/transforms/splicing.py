@@ -48,9 +48,7 @@ def with_jvp(fun: FlatFunction, rule: Callable[..., Any]) -> FlatFunction:
     def jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         moved = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
         values, moves = rule(args, moved, list(itertools.compress(tangents, moved)))
-        results, moving = values[: len(moves)], iter(values[len(moves) :])
-        none = (SymbolicZero(jax.typeof(result).to_tangent_aval()) for result in results)
-        return results, [next(moving) if each else zero for each, zero in zip(moves, none)]
+        return _jax.with_tangents(values, moves, SymbolicZero)
 
     wrapped = jax.custom_jvp(lambda *args: list(fun(*args)))
     wrapped.defjvp(jvp, symbolic_zeros=True)

@@ -147,13 +147,13 @@ def _jvp(
     moving_in = list(itertools.compress(tangents[1:], moved))
     if derivative.stands_in:
         jvp, moves = _jax.jvp_jaxpr(branches[1], moved, False)
-        return _with_zeros(jaxpr_as_fun(jvp)(*operands, *moving_in), moves)
+        return _jax.with_tangents(jaxpr_as_fun(jvp)(*operands, *moving_in), moves)
     try:
         sides = [_Linearized(branch, moved) for branch in branches]
     except Exception:  # Some custom rules have only a forward mode. Other errors come again here.
         jvps, moves = _jvps(branches, moved)
         both = switch(index, list(map(jaxpr_as_fun, jvps)), [*operands, *moving_in], derivative)
-        return _with_zeros(both, moves)
+        return _jax.with_tangents(both, moves)
     moves = [any(pair) for pair in zip(*(side.moves for side in sides))]
     keeping = [] if derivative.recomputes else sides
 
@@ -179,7 +179,7 @@ def _jvp(
         derivative = dataclasses.replace(derivative, guarded=True)
     linears = [_pruned(linear, side) for side in sides]
     moving = switch(index, linears, [], derivative) if any(moves) else []
-    return _with_zeros([*results, *moving], moves)
+    return _jax.with_tangents([*results, *moving], moves)
 
 
 def _jvps(
@@ -189,12 +189,6 @@ def _jvps(
     flags = (_jax.jvp_jaxpr(branch, moved, False)[1] for branch in branches)
     moves = [any(pair) for pair in zip(*flags)]
     return [_jax.jvp_jaxpr(branch, moved, moves)[0] for branch in branches], moves
-
-
-def _with_zeros(values: Sequence[Any], moves: Sequence[bool]) -> tuple[list[Any], list[Any]]:
-    results, moving = list(values[: len(moves)]), iter(values[len(moves) :])
-    none = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
-    return results, [next(moving) if each else zero for each, zero in zip(moves, none)]
 
 
 def _partial_eval(

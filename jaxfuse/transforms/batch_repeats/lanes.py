@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxfuse import _jax
 from jaxfuse._jax import Atom
+from jaxfuse.analysis.inflation import LIGHT
 from jaxfuse.analysis.shardings import Shardings
 from jaxfuse.cost.work import expected_trips
 from jaxfuse.ir import (
@@ -32,14 +33,7 @@ from jaxfuse.transforms.batch_repeats.signatures import Signatures, can_batch, k
 
 Rung = tuple[int, ...]
 # XLA fuses these into their neighbours, so they take no launch of their own.
-_FUSED = {
-    Family.IDENTITY,
-    Family.ARITHMETIC,
-    Family.TRANSCENDENTAL,
-    Family.RESHAPE,
-    Family.BROADCAST,
-}
-_FUSED |= {Family.PLACEMENT, Family.INDEXING}
+_FUSED = LIGHT - {Family.DRAW}
 # A model has pairs and triples in every layer, such as queries, keys and values, which gain nothing.
 _LEAST_IN_A_MODEL = 4
 # Each search walks the jaxpr, so only so many are made, for the most lanes first.
@@ -119,19 +113,17 @@ class _Finder:
 
     def _predicate(self, cond: JaxprEqn) -> Hashable:
         """`lax.cond` casts its bool anew each time."""
-        if (maker := self._graph.producer_of(index := cond.invars[0])) is not None:
-            cast = self._graph.eqns[maker]
-            if cast.primitive.name == "convert_element_type" and cast.invars[0].aval.dtype == bool:
-                return key_of(cast.invars[0])
+        cast = self._graph.maker(index := cond.invars[0])
+        if cast and cast.primitive.name == "convert_element_type":
+            index = cast.invars[0] if cast.invars[0].aval.dtype == bool else index
         return key_of(index)
 
     def seeds(self, heavy: set[int]) -> list[Rung]:
         graph, alike = self._graph, defaultdict(list)
         depth = [0] * len(graph.eqns)
         for index in reversed(range(len(graph.eqns))):
-            depth[index] = max((depth[i] for i in graph.successors[index]), default=0) + (
-                index in heavy
-            )
+            after = max((depth[i] for i in graph.successors[index]), default=0)
+            depth[index] = after + (index in heavy)
         for index in sorted(heavy):
             if (kind := self._kind(index)) is not None:
                 alike[kind, depth[index]].append(index)
@@ -254,11 +246,8 @@ class _Finder:
         invars = [*shared, *(var for var, _ in own.values())]
         template = _jax.detached(graph.jaxpr, eqns, invars, [column[0] for column in outputs])
         inputs = list(zip(*(column for _, column in own.values())))
-        self.found.append(
-            Repeats(
-                graph, seeds[0], list(zip(*rungs)), [*shared], inputs, list(zip(*outputs)), template
-            )
-        )
+        lanes, results = list(zip(*rungs)), list(zip(*outputs))
+        self.found.append(Repeats(graph, seeds[0], lanes, [*shared], inputs, results, template))
         self._reach.append(reach)
         self.taken |= inside
 

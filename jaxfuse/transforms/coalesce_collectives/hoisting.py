@@ -54,12 +54,8 @@ def hoist(edit: Edit, index: int, loop: Loop, sums: Sequence[Sum]) -> None:
             totals = [
                 _grown(each, total, _own(loop, each, terms)) for total, each in zip(state[1], sums)
             ]
-            ys = results[loop.view.carried : len(loop.body.outvars)]
-            return (
-                kept(results[: loop.view.carried]),
-                totals,
-                None if loop.test is None else True,
-            ), ys
+            carry, ys = loop.split_results(results[: len(loop.body.outvars)])
+            return (kept(carry), totals, None if loop.test is None else True), ys
 
         goes_on = lambda state: loop.view.goes_on(operands[: loop.view.steering], whole(state[0]))
         zeros = [_zeros(loop, each) for each in sums]

@@ -78,15 +78,8 @@ def merge_sums(
         if not (best := max(plans, key=lambda plan: plan.unsent_bytes, default=None)):
             continue
         if best.positions:
-            _rewrite(
-                edit,
-                index,
-                loop,
-                best,
-                Split.beside_others(shardings.mesh, best.shares.axes),
-                least_bytes,
-                scope,
-            )
+            split = Split.beside_others(shardings.mesh, best.shares.axes)
+            _rewrite(edit, index, loop, best, split, least_bytes, scope)
             sent = format_bytes(best.unsent_bytes)
             context.applied(
                 f"each device adds up its own {sent} of sums, which are reduced once", loop.eqn
@@ -97,7 +90,7 @@ def merge_sums(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _Merge:
     """The `positions` of the carry that hold shares, and the large sums that are `left` in the loop."""
 
     shares: Shares
@@ -111,14 +104,12 @@ def _plan(
     shardings: Shardings,
     axes: tuple[AxisName, ...],
     is_harmless: Callable[[Atom], bool],
-) -> _Plan:
-    tested = loop.test.invars[loop.view.steering :] if loop.test else ()
-    read = {at for at, var in enumerate(tested) if loop.test and loop.test.consumers(var)}
+) -> _Merge:
     shares = Shares(loop.body, shardings, axes, loop.carry, _jax.is_backward(loop.eqn))
     positions, unsent, merged, started = [], 0, set[Var](), set[Var]()
     for at, var in enumerate(loop.carry):
         behind = shares.behind([loop.body.outvars[at]])
-        own = behind.intersection(loop.carry) == {var} and at not in read
+        own = behind.intersection(loop.carry) == {var} and not loop.is_tested(at)
         if not own or not (count := shares.unsent_bytes(behind)):
             continue
         if is_harmless(loop.init[at]):
@@ -140,11 +131,11 @@ def _plan(
             left.append((LARGE_START, eqn))
         elif any(var.aval.shape in shapes for var in sums):
             left.append((shares.why_added_up(index) or _NO_PLAIN_SUM, eqn))
-    return _Plan(shares, positions, unsent, left)
+    return _Merge(shares, positions, unsent, left)
 
 
 def _rewrite(
-    edit: Edit, index: int, loop: Loop, plan: _Plan, split: Split, least_bytes: int, scope: Scope
+    edit: Edit, index: int, loop: Loop, plan: _Merge, split: Split, least_bytes: int, scope: Scope
 ) -> None:
     runner, positions = _Runner(split), set(plan.positions)
     given = {loop.carry[at] for at in positions}
@@ -222,13 +213,10 @@ class _Runner:
                 if as_shares:
                     return value
                 return cast_like(_total(value).astype(atom.aval.dtype), atom.aval)
-            return (
-                self.spread(
-                    cast_like(jnp.asarray(value, atom.aval.dtype), atom.aval), is_zero(graph, atom)
-                )
-                if as_shares
-                else value
-            )
+            if not as_shares:
+                return value
+            typed = cast_like(jnp.asarray(value, atom.aval.dtype), atom.aval)
+            return self.spread(typed, is_zero(graph, atom))
 
         for index, eqn in enumerate(graph.eqns):
             chosen = [at for at, var in enumerate(eqn.outvars) if var in needed]
@@ -293,10 +281,8 @@ class _Runner:
             if isinstance(part, int):
                 shape = operands[at].shape
                 rows = self.split.shards, shape[part] // self.split.shards
-                operands[at], axes[at] = (
-                    operands[at].reshape(*shape[:part], *rows, *shape[part + 1 :]),
-                    part,
-                )
+                operands[at] = operands[at].reshape(*shape[:part], *rows, *shape[part + 1 :])
+                axes[at] = part
         results = jax.vmap(lambda *each: _jax.bind(eqn, each), in_axes=axes)(*operands)
         return [self._placed(each) for each in results] if step.rule else results
 

@@ -1,19 +1,19 @@
 """Rewriting the reductions of a bucket as one, on a flat buffer."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
 from jaxfuse import _jax
 from jaxfuse.ir import size
 from jaxfuse.transforms.coalesce_collectives.buckets import Bucket
 from jaxfuse.transforms.coalesce_collectives.reductions import SCATTER
-from jaxfuse.transforms.splicing import Edit, FlatFunction
+from jaxfuse.transforms.splicing import Edit, FlatFunction, with_jvp
 
 
 def pack(edit: Edit, bucket: Bucket, differentiable: bool) -> None:
@@ -39,18 +39,15 @@ def pack(edit: Edit, bucket: Bucket, differentiable: bool) -> None:
 
 def _with_separate_derivatives(eqns: Sequence[JaxprEqn], packed: FlatFunction) -> FlatFunction:
     """A shared buffer would turn absent tangents and cotangents into zeros, and 0 * inf is NaN."""
-    wrapped = jax.custom_jvp(packed)
 
-    def tangent_of(eqn: JaxprEqn, operand: Any, tangent: Any, result: Any) -> Any:
-        if isinstance(tangent, SymbolicZero):
-            return SymbolicZero(jax.typeof(result).to_tangent_aval())
+    def tangent_of(eqn: JaxprEqn, operand: Any, tangent: Any) -> Any:
         return jax.jvp(lambda value: _jax.bind(eqn, [value])[0], [operand], [tangent])[1]
 
-    def jvp(operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, list[Any]]:
-        results = wrapped(*operands)
-        return results, list(map(tangent_of, eqns, operands, tangents, results))
+    def jvp(operands: Sequence[Any], moved: Sequence[bool], tangents: Sequence[Any]) -> Any:
+        own = (itertools.compress(each, moved) for each in (eqns, operands))
+        return [*wrapped(*operands), *map(tangent_of, *own, tangents)], moved
 
-    wrapped.defjvp(jvp, symbolic_zeros=True)
+    wrapped = with_jvp(packed, jvp)
     return wrapped
 
 

@@ -14,7 +14,16 @@ from jaxfuse.analysis.dimensions import axis_rules_of, can_cut
 from jaxfuse.analysis.numbers import has_short_range, is_exact_cast, is_finite, keeps_range
 from jaxfuse.analysis.shardings import Shardings
 from jaxfuse.analysis.zeros import is_nonzero, is_zero
-from jaxfuse.ir import Form, Graph, control, form_of, is_array, is_inexact, nbytes, rule_for
+from jaxfuse.ir import (
+    Form,
+    Graph,
+    control,
+    form_of,
+    is_array,
+    is_inexact,
+    nbytes,
+    rule_for,
+)
 from jaxfuse.ir.axis_rules import AxisRule, Partial
 from jaxfuse.transforms.coalesce_collectives import digits
 from jaxfuse.transforms.coalesce_collectives.routes import ADDITIONS, count_uses
@@ -74,9 +83,8 @@ class Shares:
             if self.holds(var := pending.pop()):
                 found.add(var)
                 if (index := self.graph.producer.get(var)) is not None:
-                    pending += [
-                        self.graph.eqns[index].invars[at] for at in self.steps[index].linear
-                    ]
+                    operands = self.graph.eqns[index].invars
+                    pending += [operands[at] for at in self.steps[index].linear]
         return found
 
     def why_added_up(self, index: int) -> str | None:
@@ -199,10 +207,7 @@ class Shares:
         if own.linear is None or own.rounds or own.exchange or name in ("gather", "pvary"):
             return []
         # Narrow shares are held in float32, which these can't take in place of their own type.
-        if (
-            "scatter" in name
-            and is_inexact(eqn.invars[0])
-            and eqn.invars[0].aval.dtype.itemsize < 4
-        ):
+        first = eqn.invars[0]
+        if "scatter" in name and is_inexact(first) and first.aval.dtype.itemsize < 4:
             return []
         return range(len(eqn.invars))[own.linear]

@@ -45,13 +45,13 @@ class Sum:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class LoopSums:
     loop: Loop
     sums: list[Sum]
     blockers: list[tuple[str, JaxprEqn]]
 
 
-def plan_sums(loop: Loop, uniformity: Uniformity, is_harmless: Callable[[Atom], bool]) -> Plan:
+def plan_sums(loop: Loop, uniformity: Uniformity, is_harmless: Callable[[Atom], bool]) -> LoopSums:
     """`is_harmless` says of a total's start that no term can cancel it."""
     routes = find_routes(loop)
     found: dict[int, dict[int, Route]] = {}
@@ -85,7 +85,7 @@ def plan_sums(loop: Loop, uniformity: Uniformity, is_harmless: Callable[[Atom], 
             blockers += [(total, loop.body.eqns[index]) for index in members]
         else:
             sums.append(_sum(loop, *total))
-    return Plan(loop, sums, blockers)
+    return LoopSums(loop, sums, blockers)
 
 
 def _exact_sums(loop: Loop, members: Mapping[int, Route]) -> list[Sum]:
@@ -124,8 +124,4 @@ def _sum(loop: Loop, terms: Sequence[Term], route: Route) -> Sum:
 
 def _only_grows(loop: Loop, position: int, routes: dict[Var, Route | str]) -> bool:
     """Whether the old total goes into the new one unchanged, and nowhere else."""
-    if loop.test is not None and loop.test.consumers(
-        loop.test.invars[position - loop.view.carried]
-    ):
-        return False
-    return routes.get(loop.carry[position]) == Route(position)
+    return not loop.is_tested(position) and routes.get(loop.carry[position]) == Route(position)

@@ -79,14 +79,9 @@ class _Rows:
         if (scalar := scalar_behind(self._graph, atom)) is not None:
             return scalar
         if atom not in self._touched:
-            maker = self._graph.producer.get(atom) if depth else None
-            if (
-                maker is not None
-                and self._graph.eqns[maker].primitive.name in primitives.ELEMENTWISE
-            ):
-                operands = [
-                    self._touched_rows(index, x, depth - 1) for x in self._graph.eqns[maker].invars
-                ]
+            eqns, maker = self._graph.eqns, self._graph.producer.get(atom) if depth else None
+            if maker is not None and eqns[maker].primitive.name in primitives.ELEMENTWISE:
+                operands = [self._touched_rows(index, x, depth - 1) for x in eqns[maker].invars]
                 self._touched[atom] = self._apply(maker, operands)
             else:
                 take = functools.partial(jnp.take, axis=self._plan.axis, mode="clip")
@@ -119,12 +114,10 @@ class _Rows:
     def elementwise(self, index: int) -> None:
         eqn = self._graph.eqns[index]
         [result] = eqn.outvars
-        self._touched[result] = self._apply(
-            index, [self._touched_rows(index, x) for x in eqn.invars]
-        )
-        self._untouched[result] = self._apply(
-            index, [self._other_rows(index, x) for x in eqn.invars]
-        )
+        touched = [self._touched_rows(index, x) for x in eqn.invars]
+        self._touched[result] = self._apply(index, touched)
+        untouched = [self._other_rows(index, x) for x in eqn.invars]
+        self._untouched[result] = self._apply(index, untouched)
 
     def sum(self, index: int) -> None:
         eqn, plan = self._graph.eqns[index], self._plan

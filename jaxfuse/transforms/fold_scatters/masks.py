@@ -6,20 +6,18 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import _jax
 from jaxfuse.analysis.dimensions import can_cut
 from jaxfuse.analysis.inflation import LIGHT
-from jaxfuse.ir import Graph, is_array, rule_for, size
+from jaxfuse.ir import Graph, is_array, reachable, rule_for, size
 
 
 def has_one_entry_a_row(eqn: JaxprEqn) -> bool:
-    if (
-        not is_plain_scatter(eqn)
-        or not (numbers := eqn.params["dimension_numbers"]).operand_batching_dims
-    ):
+    if not is_plain_scatter(eqn) or not eqn.params["dimension_numbers"].operand_batching_dims:
         return False
+    numbers = eqn.params["dimension_numbers"]
     operand, indices, updates = (atom.aval.shape for atom in eqn.invars)
     loose = (
         n for at, n in enumerate(indices[:-1]) if at not in numbers.scatter_indices_batching_dims
@@ -36,16 +34,14 @@ def has_one_entry_a_row(eqn: JaxprEqn) -> bool:
 def is_narrowed(graph: Graph, scatter: JaxprEqn) -> bool:
     """Whether light work leads to a narrower array. Otherwise XLA scatters into one that it makes anyway."""
     [whole] = scatter.outvars
-    pending, seen = [whole], set[int]()
-    while pending:
-        for index in {*graph.consumers(pending.pop())} - seen:
-            seen.add(index)
-            if rule_for(eqn := graph.eqns[index]).family in LIGHT:
-                large = [var for var in eqn.outvars if 2 * size(var) > size(whole)]
-                if any(var.aval.dtype.itemsize < whole.aval.dtype.itemsize for var in large):
-                    return True
-                pending += large
-    return False
+
+    def large_results(var: Var) -> list[Var]:
+        readers = (graph.eqns[index] for index in graph.consumers(var))
+        light = (eqn for eqn in readers if rule_for(eqn).family in LIGHT)
+        return [each for eqn in light for each in eqn.outvars if 2 * size(each) > size(whole)]
+
+    made = reachable([whole], large_results)
+    return any(var.aval.dtype.itemsize < whole.aval.dtype.itemsize for var in made)
 
 
 def is_plain_scatter(eqn: JaxprEqn) -> bool:

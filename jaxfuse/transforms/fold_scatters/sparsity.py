@@ -74,11 +74,8 @@ def _vanishes_along(graph: Graph, eqn: JaxprEqn, axes: Mapping[Var, int]) -> int
         by_row = len(indexed) == 1 and indexed[0] in numbers.inserted_window_dims
         dense = any(isinstance(atom, Var) and atom in axes for atom in eqn.invars[1:])
         fits = by_row and not dense and vanishes(eqn.invars[0]) and {*known} <= {*indexed}
-        return (
-            indexed[0]
-            if fits and all(map(_is_local_float, (eqn.invars[2], *eqn.outvars)))
-            else None
-        )
+        is_local = all(map(_is_local_float, (eqn.invars[2], *eqn.outvars)))
+        return indexed[0] if fits and is_local else None
     if len({*known}) != 1 or not _jax.is_plain(eqn) or len(eqn.outvars) != 1:
         return None
     shapes = {var.aval.shape for var in variables(eqn.invars) if var in axes}
@@ -120,11 +117,7 @@ def _plan(graph: Graph, group: Sequence[Var], axis: int, later: set[int]) -> Spa
     additions, sums = {}, []
     for index in sorted({i for var in group for i in graph.consumers(var)} - {*members}):
         eqn = graph.eqns[index]
-        others = [
-            at
-            for at, atom in enumerate(eqn.invars)
-            if not isinstance(atom, Var) or atom not in inside
-        ]
+        others = _outside(eqn, inside)
         if eqn.primitive.name == "reduce_sum" and not eqn.outvars[0].aval.shape:
             sums.append(index)
         elif eqn.primitive.name not in _SUMS or not _jax.is_plain(eqn) or len(others) != 1:
@@ -161,8 +154,12 @@ def _changes_every_row(graph: Graph, eqn: JaxprEqn, place: int, table: Var) -> b
     return any(var is not term and var not in graph.producer for var in sources)
 
 
+def _outside(eqn: JaxprEqn, inside: set[Var]) -> list[int]:
+    return [at for at, x in enumerate(eqn.invars) if not isinstance(x, Var) or x not in inside]
+
+
 def _makes_no_nan(graph: Graph, eqn: JaxprEqn, inside: set[Var]) -> bool:
-    others = [atom for atom in eqn.invars if not isinstance(atom, Var) or atom not in inside]
+    others = [eqn.invars[at] for at in _outside(eqn, inside)]
     if (rule := rule_for(eqn)).divides:
         return all(is_nonzero(graph, atom) for atom in others)
     return not rule.bilinear or all(is_finite(graph, atom) for atom in others)

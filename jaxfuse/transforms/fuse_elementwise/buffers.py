@@ -74,9 +74,8 @@ def overwritten(graph: Graph, chain: Chain, threading: Threading) -> list[Var | 
     """For each result, the operand whose buffer it takes."""
 
     def owns_buffer(var: Var) -> bool:
-        producer = graph.producer_of(var)
         views = primitives.RESHAPES | primitives.IDENTITIES
-        return producer is not None and graph.eqns[producer].primitive.name not in views
+        return (maker := graph.maker(var)) is not None and maker.primitive.name not in views
 
     free = [var for var in chain.dense_operands if var in chain.dying]
     chosen: list[Var | None] = []

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec
 
 from jaxfuse import _jax
 from jaxfuse._jax import AxisName
+from jaxfuse.analysis.shardings import partitions_of
 from jaxfuse.kernels import primitive
 from jaxfuse.kernels.backend import Backend
 from jaxfuse.kernels.build import build
@@ -41,7 +42,7 @@ def _launch(kernel: Kernel, backend: Backend) -> ClosedJaxpr:
     summed_over: list[tuple[AxisName, ...]] = []
     formula = kernel.group.formula
     for leaf, placement in zip(kernel.group.leaves, kernel.placements, strict=True):
-        spec = PartitionSpec(*(axes or None for axes in placement.splits))
+        spec = partitions_of(placement.splits)
         for index in (operand.argument for operand in leaf.operands):
             if whole[index].size > 1:
                 shards[index] = jax.ShapeDtypeStruct(leaf.shape, whole[index].dtype)
