@@ -3,14 +3,13 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_same, count, matches_jit, messages, normal
+from helpers import assert_same, count, equations, matches_jit, messages, normal
 from jax import lax
 from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import jaxfuse
-from jaxfuse.ir import walk
 
 SKIP = [jaxfuse.SelectToCond("always")]
 X, W = normal(4, 4), normal(4, 4, seed=1)
@@ -26,7 +25,7 @@ def skipping(fun):
 
 
 def conds(fun, *args):
-    return sum(eqn.primitive.name == "cond" for eqn, _ in walk(jax.make_jaxpr(fun)(*args)))
+    return count(jax.jit(fun), *args, name="cond")
 
 
 @pytest.mark.parametrize("wrap", [lambda fun: fun, jax.checkpoint], ids=["bare", "checkpoint"])
@@ -138,8 +137,8 @@ def test_an_unknown_primitive_is_left_and_named(passes):
     mlir.register_lowering(novel, mlir.lower_fun(lax.sin, False))
     fun = lambda x, flag: jnp.where(flag, layer(novel.bind(layer(x, W)), W), x).sum()
     fused = matches_jit(fun, normal(64, 4), False, passes=passes)
-    eqns = walk(fused.trace(normal(64, 4), False).jaxpr)
-    assert [scope.parents for eqn, scope in eqns if eqn.primitive is novel] == [()]
+    found = equations(fused, normal(64, 4), False, name="novel")
+    assert [scope.parents for _, scope in found] == [()]
     assert "doesn't know the primitive novel" in messages(
         fused, normal(64, 4), False, kind="declined"
     )

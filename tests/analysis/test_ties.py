@@ -3,13 +3,11 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from generated.forced import Recompute
-from helpers import matches_jit, messages, normal
+from helpers import count, matches_jit, messages, normal
 from jax import lax
 
 import jaxfuse
-from jaxfuse.ir import walk
-from jaxfuse.transforms.recompute.across import RecomputeAcross, SegmentLoops
+from jaxfuse.transforms.recompute import MOST_EFFORT, Recompute, RecomputeAcross, SegmentLoops
 from jaxfuse.transforms.tile_rows.regions import TileRegions
 
 ROWS = 251
@@ -148,20 +146,18 @@ def scanned(layer):
     return jax.value_and_grad(loss, (0, 1))
 
 
-def runs_of(name, fused, *args):
-    return sum(eqn.primitive.name == name for eqn, _ in walk(fused.trace(*args).jaxpr))
-
-
-@pytest.mark.parametrize("passes", [[RecomputeAcross()], [SegmentLoops()]], ids=["cut", "all"])
+@pytest.mark.parametrize(
+    "passes", [[RecomputeAcross(MOST_EFFORT)], [SegmentLoops()]], ids=["cut", "all"]
+)
 def test_a_backward_loop_gets_both_sides_of_a_tie_from_one_run(passes):
     args = normal(16, 2, 64), normal(64, 2)
     tied, harmless = (
         matches_jit(scanned(flagged(use)), *args, passes=passes)
         for use in (equal, lambda s, best: jnp.exp(s - best))
     )
-    products = lambda fused: runs_of("dot_general", fused, *args) - 3
+    products = lambda fused: count(fused, *args, name="dot_general") - 3
     assert products(harmless) == 1
-    assert products(tied) == runs_of("reduce_max", tied, *args) - 1
+    assert products(tied) == count(tied, *args, name="reduce_max") - 1
 
 
 @pytest.mark.parametrize(
@@ -178,7 +174,7 @@ def test_a_residual_is_recomputed_only_with_its_maximum(layer):
     args = [normal(2, 64, seed=seed) for seed in range(4)], normal(64, 2)
     fused = matches_jit(jax.grad(loss), *args, passes=[Recompute()], noisy=True)
     plain = jax.jit(jax.grad(loss))
-    again = lambda name: runs_of(name, fused, *args) - runs_of(name, plain, *args)
+    again = lambda name: count(fused, *args, name=name) - count(plain, *args, name=name)
     assert again("dot_general") >= again("reduce_max") > 0
 
 
@@ -190,4 +186,4 @@ def test_two_conds_share_no_tie(use, conds):
         return jnp.where(flag, use(best - s) @ b, 0), best
 
     fused = matches_jit(step, True, *PAIR, passes=[jaxfuse.SelectToCond("always")])
-    assert runs_of("cond", fused, True, *PAIR) == conds
+    assert count(fused, True, *PAIR, name="cond") == conds

@@ -5,12 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, normal
+from helpers import assert_same, equations, normal
 from jax import P, lax
 from jax.experimental import io_callback
 
-from jaxfuse.conditional import conditional_block
-from jaxfuse.ir import walk
+from jaxfuse import conditional_block
 
 both_modes = pytest.mark.parametrize("residuals", ["recompute", "save"])
 X, W = normal(4, 8), normal(8, 8)
@@ -63,11 +62,11 @@ def test_a_skipped_body_gives_exact_zeros_and_runs_no_backward_work(residuals):
     def loss(x, w, pred):
         return conditional_block(pred, lambda x: jnp.log(x @ w), x, residuals=residuals).sum()
 
-    value, grads = jax.jit(differentiate(loss))(X * 0, W, False)
+    step = jax.jit(differentiate(loss))
+    value, grads = step(X * 0, W, False)
     assert value == 0 and not any(np.any(grad) for grad in grads)
-    program = jax.make_jaxpr(differentiate(loss))(X, W, False)
-    dots = [scope for eqn, scope in walk(program) if eqn.primitive.name == "dot_general"]
-    assert dots and all(scope.within("cond") for scope in dots)
+    dots = equations(step, X, W, False, name="dot_general")
+    assert dots and all(scope.within("cond") for _, scope in dots)
 
 
 @pytest.mark.parametrize(
@@ -371,8 +370,9 @@ product.defjvp(lambda args, dots: (product(*args), dots[0] @ args[1] + args[0] @
 def test_a_pred_that_differs_between_devices(mesh, body, wrap, residuals):
     step = differentiate(wrap(diverging(gated(residuals, body), mesh)))
     # Checked first, because a collective in a branch would hang.
-    for eqn, scope in walk(jax.make_jaxpr(step)(X, W, True)):
-        assert not (eqn.primitive.name.startswith("psum") and scope.within("cond"))
+    for name in ("psum", "psum_invariant"):
+        sums = equations(jax.jit(step), X, W, True, name=name)
+        assert not any(scope.within("cond") for _, scope in sums)
     reference = lambda x, w, pred: (jnp.where(pred, body(x, w), x) ** 2).sum()
     assert_agree(step, differentiate(wrap(diverging(reference, mesh))), X, W)
 

@@ -14,10 +14,10 @@ from jax.sharding import PartitionSpec as P
 
 import jaxfuse
 from benchmarks import never_worse, workloads
+from jaxfuse import FuseElementwise
 from jaxfuse.cost.compiled import read_figures
 from jaxfuse.kernels.mosaic import Mosaic
 from jaxfuse.kernels.triton import Triton
-from jaxfuse.passes.fuse_elementwise import FuseElementwise
 
 KERNEL = "elementwise_kernel"
 OPTIMIZERS = "sgd", "adam", "adamw", "lion", "rmsprop"
@@ -53,7 +53,7 @@ def test_optimizers_compile_to_one_kernel_in_place(h100s, name, monkeypatch, cap
     compiled = fused_with(update(tx), "always").lower(*args).compile()
     assert re.search(r"\.entry jaxfuse_\w+_x2_", capfd.readouterr().out)
     assert " copy(" not in compiled.as_text()
-    assert read_figures(compiled).temporary_bytes < 2**16
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**16
 
 
 EVERY_OPERATION = [((3, 43), dtype) for dtype in ("float32", "bfloat16", "int8", "bool")]

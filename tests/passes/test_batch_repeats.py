@@ -7,7 +7,6 @@ from jax import lax
 
 import jaxfuse
 from benchmarks import workloads
-from jaxfuse.cost.compiled import read_figures
 
 ALWAYS = [jaxfuse.BatchRepeats("always")]
 
@@ -101,8 +100,6 @@ def test_by_default_a_gpu_batches_under_the_peak_and_a_cpu_does_not(h100s):
     )
     fused = jaxfuse.fuse(step, passes=[jaxfuse.BatchRepeats()], donate=True, strict=True)
     assert "no faster" in messages(fused, *args, kind="declined")
-    args = workloads.place(args, h100s())
-    plain, ours = (
-        read_figures(f.lower(*args).compile()) for f in (jax.jit(step, donate_argnums=0), fused)
-    )
-    assert ours.launches < plain.launches / 2 and ours.peak_bytes <= 1.02 * plain.peak_bytes
+    report = fused.explain(*workloads.place(args, h100s())).to_dict()
+    assert report["fuse"]["launches"] < report["jit"]["launches"] / 2
+    assert report["fuse"]["peak_bytes"] <= 1.02 * report["jit"]["peak_bytes"]

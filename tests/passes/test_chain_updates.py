@@ -11,7 +11,6 @@ from jax import lax
 import jaxfuse
 from benchmarks import workloads
 from jaxfuse import ChainUpdates, _jax
-from jaxfuse.cost.compiled import temporary_bytes
 from jaxfuse.ir import Graph
 
 EARLY, AFTER = [ChainUpdates("early")], [ChainUpdates("after_backward")]
@@ -168,7 +167,9 @@ def test_a_stack_that_is_also_read_before_the_loop_waits_for_that_gradient():
 def test_by_default_scanned_gradients_take_no_memory_where_xla_allows():
     step, *args = workloads.scanned()
     steps = jaxfuse.fuse(step, donate=True, strict=True), jax.jit(step, donate_argnums=0)
-    ours, theirs = (temporary_bytes(each.lower(*args).compile()) for each in steps)
+    ours, theirs = (
+        each.lower(*args).compile().memory_analysis().temp_size_in_bytes for each in steps
+    )
     assert ours <= (0.25 if _jax.CPU_KEEPS_BARRIERS else 1.02) * theirs
 
 

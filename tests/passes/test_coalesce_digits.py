@@ -9,7 +9,6 @@ from jax import P, lax
 
 import jaxfuse
 from jaxfuse import CoalesceCollectives
-from jaxfuse.cost.traffic import bytes_sent
 
 TRIPS, LARGE = 512, 1000.0
 DEFAULT, FORCED = [CoalesceCollectives()], [CoalesceCollectives(bucket_bytes=1 << 20)]
@@ -221,6 +220,5 @@ def test_gradients_still_leave(mesh, loss, dtype, manual):
     step = accumulating(mesh, manual, add)
     if "bfloat16" in loss:  # A result is only as precise as the narrowest type on its way.
         step = lambda *args, wide=step: wide(*args).astype(jnp.bfloat16)
-    steps = matches_jit(step, *args, passes=FORCED), jax.jit(step)
-    ours, usual = (bytes_sent(each.lower(*args).compile().as_text()) for each in steps)
-    assert ours <= 0.3 * usual
+    report = matches_jit(step, *args, passes=FORCED).explain(*args).to_dict()
+    assert report["fuse"]["bytes_sent"] <= 0.3 * report["jit"]["bytes_sent"]

@@ -11,7 +11,6 @@ from jax import P, lax
 
 import jaxfuse
 from jaxfuse import CoalesceCollectives
-from jaxfuse.cost.compiled import read_figures
 
 DEFAULT, FORCED = [CoalesceCollectives()], [CoalesceCollectives(bucket_bytes=1)]
 W, XS = normal(8), normal(3, 32)
@@ -350,5 +349,5 @@ def test_no_collective_is_left_in_the_loop_on_gpus(h100s):
     step = mapped(summing(lambda c, x, w: c + lax.pmean(gradient(w, x), "d")), mesh, False)
     w = jax.ShapeDtypeStruct((8,), jnp.float32, sharding=jax.NamedSharding(mesh, P()))
     xs = jax.ShapeDtypeStruct((8, 64), jnp.float32, sharding=jax.NamedSharding(mesh, P(None, "d")))
-    figures = read_figures(jaxfuse.fuse(step, strict=True).lower(w, xs).compile())
-    assert (figures.collectives_in_loops, figures.collectives) == (0, {"all-reduce": 1})
+    figures = jaxfuse.fuse(step, strict=True).explain(w, xs).to_dict()["fuse"]
+    assert (figures["collectives_in_loops"], figures["collectives"]) == (0, {"all-reduce": 1})

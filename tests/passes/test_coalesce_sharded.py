@@ -9,17 +9,12 @@ from jax import lax
 from jax.sharding import AxisType
 
 import jaxfuse
-from jaxfuse.cost.traffic import bytes_sent
 
 MERGED = "adds up its own"
 
 
 def mesh_of(*shape, kind=AxisType.Auto):
     return jax.make_mesh(shape, ("data", "model")[: len(shape)], axis_types=(kind,) * len(shape))
-
-
-def sent(step, *args):
-    return bytes_sent(step.lower(*args).compile().as_text())
 
 
 def dense(w, x):
@@ -71,7 +66,8 @@ def arguments(mesh, **specs):
 def merged(step, *args, part=0.3, bucket_bytes=None):
     fused = matches_jit(step, *args, passes=[jaxfuse.CoalesceCollectives(bucket_bytes)])
     assert MERGED in messages(fused, *args, kind="applied")
-    assert sent(fused, *args) <= part * sent(jax.jit(step), *args)
+    report = fused.explain(*args).to_dict()
+    assert report["fuse"]["bytes_sent"] <= part * report["jit"]["bytes_sent"]
 
 
 @pytest.mark.parametrize("loss", [dense, layers, recurrent, tied, normalised, convolved])

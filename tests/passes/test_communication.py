@@ -3,20 +3,19 @@
 A collective in the wrong branch would hang, so each program is read before it runs.
 """
 
+import re
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, count, matches_jit, messages, normal
+from helpers import assert_same, count, equations, matches_jit, messages, normal
 from jax import P, lax
 from jax.sharding import AxisType
 
 import jaxfuse
 from jaxfuse import conditional_block
-from jaxfuse.analysis import purity
-from jaxfuse.ir import walk
 
 SKIP = [jaxfuse.SelectToCond("always")]
 RING = [(i, (i + 1) % 4) for i in range(4)]
@@ -29,6 +28,7 @@ COLLECTIVES = {
     "psum_scatter": lambda h: jnp.tile(lax.psum_scatter(h, "d", tiled=True), (4, 1)),
     "looped": lambda h: lax.scan(lambda h, _: (lax.ppermute(h, "d", RING), None), h, length=2)[0],
 }
+COMMUNICATES = re.compile(r"= \w*(ppermute|psum|pmax|pmin|pbroadcast|all_\w+|reduce_scatter)")
 
 
 def layer(x, w):
@@ -44,8 +44,8 @@ def on_devices(fun, mesh, **options):
 
 
 def skippable_collectives(fun, *args):
-    eqns = walk(jax.make_jaxpr(fun)(*args))
-    return [e for e, scope in eqns if scope.within("cond") and purity.collectives(e)]
+    conds = equations(jax.jit(fun), *args, name="cond")
+    return [eqn for eqn, _ in conds if COMMUNICATES.search(str(eqn))]
 
 
 def skipping(fun):
@@ -260,8 +260,7 @@ def test_a_loop_that_communicates_is_not_tiled(mesh):
 
     tile = [jaxfuse.TileRows(2)]
     fused = matches_jit(on_devices(stage, mesh), normal(64, 4), W, passes=tile)
-    eqns = walk(fused.trace(normal(64, 4), W).jaxpr)
-    assert [scope.trips for eqn, scope in eqns if eqn.primitive.name == "ppermute"] == [2]
+    assert [scope.trips for _, scope in equations(fused, normal(64, 4), W, name="ppermute")] == [2]
     assert "tiles" in messages(fused, normal(64, 4), W, kind="applied")
 
 

@@ -8,7 +8,6 @@ from helpers import assert_same, count, equations, matches_jit, messages, normal
 import jaxfuse
 from benchmarks import workloads
 from benchmarks.experts import patterns
-from jaxfuse.cost.compiled import temporary_bytes
 
 ALWAYS = [jaxfuse.FoldScatters("always")]
 MODES = ["clip", "fill", "promise_in_bounds"]
@@ -132,7 +131,12 @@ def test_by_default_no_second_table_is_made(name):
     table = jax.ShapeDtypeStruct((100_000, 64), jnp.float32)
     step, *args = workloads.training(lookup(), table, IDS, tx=OPTIMIZERS[name])
     assert (
-        temporary_bytes(jaxfuse.fuse(step, donate=True, strict=True).lower(*args).compile()) < 2**20
+        jaxfuse.fuse(step, donate=True, strict=True)
+        .lower(*args)
+        .compile()
+        .memory_analysis()
+        .temp_size_in_bytes
+        < 2**20
     )
 
 

@@ -12,6 +12,7 @@ from helpers import (
     assert_same,
     count,
     equations,
+    findings,
     matches_jit,
     messages,
     needs_triton,
@@ -25,15 +26,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxfuse
-from jaxfuse import _jax
-from jaxfuse.cost.compiled import read_figures
-from jaxfuse.cost.target import H100
-from jaxfuse.ir import Graph
+from jaxfuse import FuseElementwise, _jax
 from jaxfuse.kernels.build import build
 from jaxfuse.kernels.mosaic import Mosaic
-from jaxfuse.passes.fuse_elementwise import FuseElementwise
-from jaxfuse.transforms.fuse_elementwise.buffers import outermost_boundary
-from jaxfuse.transforms.fuse_elementwise.planning import plan
 
 KERNEL = "elementwise_kernel"
 both_backends = pytest.mark.parametrize("backend", ["mosaic", TRITON])
@@ -49,10 +44,8 @@ def check(fun, *args, kernels, backend="auto", **options):
     return fused
 
 
-def planned(fun, *args, **options):
-    graph = Graph(jax.make_jaxpr(fun)(*args))
-    defaults = {"terms": None, "target": H100, "min_ops": 2, "lacking": (), "shardings": None}
-    return plan(graph, boundary=outermost_boundary(graph.jaxpr, {}, False), **defaults | options)
+def traced(fun, **options):
+    return jaxfuse.fuse(fun, passes=interpreted(**options), strict=True)
 
 
 def update(tx):
@@ -147,8 +140,10 @@ def test_only_sums_that_are_added_up_are_pooled():
         a, b, c, d = (chain(x).sum() for x in xs)
         return jnp.stack([a + b + c + d, c])
 
-    [kernel] = planned(sums, [normal(4)] * 4).kernels
-    assert [leaf.pooled for leaf in kernel.group.leaves] == [(), (0,), (), ()]
+    xs = [normal(4, seed=seed) for seed in range(4)]
+    [(eqn, _)] = equations(traced(sums), xs, name=KERNEL)
+    a, b, c, d = (chain(x).sum() for x in xs)
+    assert_same(jax.jit(jaxpr_as_fun(eqn.params["kernel"]))(*xs), [a + b, 0 * b, c, d])
 
 
 def test_a_path_through_another_equation_splits_a_chain():
@@ -192,31 +187,32 @@ def test_equations_with_metadata_are_left_alone():
 
 
 def test_min_ops():
-    assert not planned(chain, normal(5), min_ops=5).kernels
-    assert planned(jnp.exp, normal(5), min_ops=1).kernels
+    assert not count(traced(chain, min_ops=5), normal(5), name=KERNEL)
+    assert count(traced(jnp.exp, min_ops=1), normal(5), name=KERNEL)
 
 
 def test_only_arrays_past_the_offsets_are_declined():
-    assert planned(chain, jax.ShapeDtypeStruct((2**31,), jnp.float32)).kernels
-    [(_, reason)] = planned(chain, jax.ShapeDtypeStruct((2**31 + 1,), jnp.float32)).declined
-    assert "2**31" in reason
+    largest, past = (jax.ShapeDtypeStruct((n,), jnp.float32) for n in (2**31, 2**31 + 1))
+    assert count(traced(chain), largest, name=KERNEL)
+    [finding] = findings(traced(chain), past, kind="declined")
+    assert "2**31" in finding.message
 
 
 def test_a_chain_with_too_many_operands_is_cut():
-    kernels = planned(sum, [jax.ShapeDtypeStruct((4,), jnp.float32)] * 600).kernels
-    assert sum(chain.operations for kernel in kernels for chain in kernel.chains) == 600
-    assert max(len(kernel.arguments) for kernel in kernels) < 512
+    eqns = traced(sum).trace([jax.ShapeDtypeStruct((4,), jnp.float32)] * 600).jaxpr.eqns
+    assert {eqn.primitive.name for eqn in eqns} == {KERNEL}
+    assert max(len(eqn.invars) for eqn in eqns) < 512
 
 
 def test_only_operands_that_die_are_overwritten():
     def overwrites(fun):
-        [kernel] = planned(fun, normal(4)).kernels
-        return kernel.group.leaves[0].overwrites
+        [(eqn, _)] = equations(traced(fun), normal(4), name=KERNEL)
+        return "input_output_aliases=((0, 0),)" in str(eqn)
 
-    assert overwrites(lambda x: chain(lax.cumsum(x))) == (0,)
-    assert overwrites(chain) == (None,)  # The caller's array.
-    assert overwrites(lambda x: (y := lax.cumsum(x), chain(y))) == (None,)
-    assert overwrites(lambda x: chain(y := lax.cumsum(x)) @ y) == (None,)
+    assert overwrites(lambda x: chain(lax.cumsum(x)))
+    assert not overwrites(chain)  # The caller's array.
+    assert not overwrites(lambda x: (y := lax.cumsum(x), chain(y)))
+    assert not overwrites(lambda x: chain(y := lax.cumsum(x)) @ y)
 
 
 def test_loops_and_branches():
@@ -330,7 +326,7 @@ def test_sharded_state_runs_shard_by_shard(axis_type):
     params = [jax.device_put(normal(4, 8), NamedSharding(mesh, spec)) for spec in specs]
     fused = matches_jit(step, params, params, passes=interpreted())
     assert "4 chains" in messages(fused, params, params, kind="applied")
-    assert set(read_figures(fused.lower(params, params).compile()).collectives) == {"all-reduce"}
+    assert set(fused.explain(params, params).to_dict()["fuse"]["collectives"]) == {"all-reduce"}
     for new, old in zip(fused(params, params)[0], params):
         assert new.sharding.is_equivalent_to(old.sharding, 2)
 

@@ -5,7 +5,6 @@ import pytest
 from helpers import equations, matches_jit, messages, normal
 
 import jaxfuse
-from jaxfuse.cost.compiled import temporary_bytes
 from jaxfuse.transforms.tile_rows.margins import CutMarginsFirst
 
 PASSES = [jaxfuse.TileRows(8)]
@@ -26,7 +25,9 @@ ARGS = normal(4, 1024), normal(1024), normal(1, 128, 4)
 @pytest.mark.parametrize("rows", [slice(None, -1), slice(1, None), slice(2, -3)], ids=str)
 def test_logits_that_are_shifted_are_tiled_along_their_one_sequence(rows):
     steps = jax.jit(step := shifted(rows)), matches_jit(step, *ARGS, passes=PASSES)
-    before, after = (temporary_bytes(each.lower(*ARGS).compile()) for each in steps)
+    before, after = (
+        each.lower(*ARGS).compile().memory_analysis().temp_size_in_bytes for each in steps
+    )
     assert after < before / 3
 
 

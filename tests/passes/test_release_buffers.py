@@ -7,7 +7,6 @@ from helpers import count, matches_jit, messages, normal
 import jaxfuse
 from benchmarks import workloads
 from jaxfuse import ReleaseBuffers
-from jaxfuse.cost.compiled import temporary_bytes
 
 
 def branches(x, weights):
@@ -17,7 +16,10 @@ def branches(x, weights):
 
 def temporaries(step, *args, policy="profitable", **options):
     fused = jaxfuse.fuse(step, passes=[ReleaseBuffers(policy)], strict=True, **options)
-    return [temporary_bytes(f.lower(*args).compile()) for f in (fused, jax.jit(step, **options))]
+    return [
+        f.lower(*args).compile().memory_analysis().temp_size_in_bytes
+        for f in (fused, jax.jit(step, **options))
+    ]
 
 
 def test_branches_run_one_after_another():
@@ -39,7 +41,7 @@ def test_the_scheduler_saves_memory_where_gradients_dominate_unless_the_user_cho
     assert ours < 0.8 * theirs
     own = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_CONCURRENCY_OPTIMIZED"}
     fused = jaxfuse.fuse(step, passes=[ReleaseBuffers()], donate=True, compiler_options=own)
-    assert temporary_bytes(fused.lower(*args).compile()) == theirs
+    assert fused.lower(*args).compile().memory_analysis().temp_size_in_bytes == theirs
     assert "schedules" not in messages(fused, *args, kind="applied")
 
 

@@ -6,9 +6,8 @@ from helpers import assert_same, findings, matches_jit, messages
 from jax import P, lax
 
 import jaxfuse
-from jaxfuse.passes.safe_where import SafeWhere
 
-PASSES = [SafeWhere()]
+PASSES = [jaxfuse.SafeWhere()]
 X, SCALE = jnp.array([4.0, 0.25, 0.0, -1.0]), jnp.float32(2)
 
 

@@ -10,9 +10,7 @@ from jax import P, lax
 
 import jaxfuse
 from benchmarks import workloads
-from jaxfuse.conditional import conditional_block
-from jaxfuse.cost.compiled import peak_bytes
-from jaxfuse.passes.select_to_cond import SelectToCond
+from jaxfuse import SelectToCond, conditional_block
 
 X, W = normal(64, 128), normal(128, 128) / 12
 SMALL = X[:4, :8], W[:8, :8]
@@ -276,10 +274,9 @@ def test_an_optimizer_in_a_cond_holds_little_more_memory():
     tx = optax.MultiSteps(optax.contrib.muon(1e-3), 8)
     model = workloads.language_model(256, 2, 2, 32, abstract=True)
     step, *args = workloads.training(*model, tx=tx)
-    steps = jax.jit(step, donate_argnums=0), fused(step, donate=True)
-    before, after = (peak_bytes(each.lower(*args).compile()) for each in steps)
-    assert count(steps[1], *args, name="cond") == 1
-    assert after <= 1.15 * before
+    report = (step := fused(step, donate=True)).explain(*args).to_dict()
+    assert count(step, *args, name="cond") == 1
+    assert report["fuse"]["peak_bytes"] <= 1.15 * report["jit"]["peak_bytes"]
 
 
 def test_multisteps_that_may_skip_a_call():
@@ -389,9 +386,8 @@ def sharded(body, mesh, diverge, check_vma=True):
 
 
 def moved_collectives(fun, *args):
-    jaxpr = jax.make_jaxpr(fun)(*args)
-    eqns = jaxfuse.ir.walk(jaxpr)
-    return sum(e.primitive.name.startswith("psum") and scope.within("cond") for e, scope in eqns)
+    sums = (equations(jax.jit(fun), *args, name=name) for name in ("psum", "psum_invariant"))
+    return sum(scope.within("cond") for found in sums for _, scope in found)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from jax import lax
 import jaxfuse
 from benchmarks import workloads
 from benchmarks.experts import patterns
-from jaxfuse.cost.compiled import temporary_bytes
 
 ALWAYS = [jaxfuse.SinkIntoLoops("always")]
 ARGS = normal(3, 8, 8) / 3, normal(4, 8)
@@ -63,4 +62,4 @@ def test_updates_follow_into_the_loop_on_a_gpu(name, h100s):
     args = workloads.place(args, h100s())
     fused = jaxfuse.fuse(step, donate=True, strict=True)
     assert "inside the backward loop" in messages(fused, *args, kind="applied")
-    assert temporary_bytes(fused.lower(*args).compile()) < 260 * 2**20
+    assert fused.lower(*args).compile().memory_analysis().temp_size_in_bytes < 260 * 2**20

@@ -1,3 +1,5 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,15 +7,13 @@ import optax
 import pytest
 from helpers import assert_same, count, equations, findings, matches_jit, messages, normal
 from jax import lax
+from jax.extend.core import subjaxprs
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxfuse
 from benchmarks import workloads
 from jaxfuse import TileRows
-from jaxfuse.cost.compiled import peak_bytes, read_figures
-from jaxfuse.cost.work import total_flops
-from jaxfuse.ir import size, walk
 
 VOCAB, WIDTH, LENGTH = 96, 4, 5
 
@@ -37,7 +37,12 @@ def language_model(
 
 
 def largest_value(fused, *args):
-    return max(size(var) for eqn, _ in walk(fused.trace(*args).jaxpr) for var in eqn.outvars)
+    def sizes(jaxpr):
+        yield from (math.prod(var.aval.shape) for eqn in jaxpr.eqns for var in eqn.outvars)
+        for inner in subjaxprs(jaxpr):
+            yield from sizes(inner)
+
+    return max(sizes(fused.trace(*args).jaxpr))
 
 
 def tiles_logits(step, params, tokens, tiles=4, **options):
@@ -86,8 +91,8 @@ def test_any_number_of_rows(rows, tiles):
 
 def test_nothing_is_recomputed():
     step, *args = language_model(16)
-    ours, theirs = tiles_logits(step, *args).trace(*args), jax.jit(step).trace(*args)
-    assert total_flops(ours.jaxpr) < 1.1 * total_flops(theirs.jaxpr)
+    report = tiles_logits(step, *args).explain(*args).to_dict()
+    assert report["fuse"]["flops"] < 1.1 * report["jit"]["flops"]
 
 
 def test_metrics_on_the_logits_join_the_tiles():
@@ -203,7 +208,7 @@ def test_sharded_rows_have_no_collective_in_the_loop(shape, kind):
     with jax.set_mesh(mesh):
         fused = matches_jit(step, w, x, passes=[TileRows(4)])
         assert count(fused, w, x, name="scan") == 1
-        assert read_figures(fused.lower(w, x).compile()).collectives_in_loops == 0
+        assert fused.explain(w, x).to_dict()["fuse"]["collectives_in_loops"] == 0
 
 
 @pytest.mark.parametrize("check_vma", [False, True])
@@ -223,8 +228,8 @@ def test_inside_the_users_shard_map(mesh, check_vma):
 def test_by_default_it_tiles_large_steps_on_a_cpu_only(h100s):
     step, *args = workloads.gpt(depth=1, abstract=True)
     fused = jaxfuse.fuse(step, passes=[TileRows()], donate=True, strict=True)
-    ours, theirs = (f.lower(*args).compile() for f in (fused, jax.jit(step, donate_argnums=0)))
-    assert read_figures(ours).peak_bytes < 0.35 * read_figures(theirs).peak_bytes
+    report = fused.explain(*args).to_dict()
+    assert report["fuse"]["peak_bytes"] < 0.35 * report["jit"]["peak_bytes"]
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), args)
     assert "may cost time" in messages(fused, *workloads.place(shapes, h100s()), kind="declined")
 
@@ -244,8 +249,8 @@ def test_an_exact_gelu_ends_no_stretch():
     step = jax.grad(lambda w, x: ((jax.nn.gelu(x @ w, approximate=False) @ w.T) ** 2).mean())
     args = normal(16, 1024) / 32, normal(1024, 16)
     fused = matches_jit(step, *args, passes=[jaxfuse.TileRows(8)])
-    whole, tiled = (peak_bytes(each.lower(*args).compile()) for each in (jax.jit(step), fused))
-    assert tiled <= whole / 3
+    report = fused.explain(*args).to_dict()
+    assert report["fuse"]["peak_bytes"] <= report["jit"]["peak_bytes"] / 3
 
 
 def test_beside_an_argument_that_is_yet_to_be_summed():

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from helpers import compiler_that_refuses, normal
 from jax import lax
+from jax.experimental import topologies
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from matplotlib.figure import Figure
 
 import jaxfuse
-from jaxfuse.cost import offline
-from jaxfuse.cost.compiled import peak_bytes, read_figures
+from jaxfuse.cost.compiled import peak_bytes
 
 MARKUP = "<script>alert('$x^$ & y')</script>"
 
@@ -84,9 +84,9 @@ def test_what_a_loop_holds_counts_for_each_trip(mesh):
         return lax.scan(lambda c, _: (jnp.sin(lax.psum(c, "d")), None), x, length=5)[0]
 
     fun = jax.shard_map(looped, mesh=mesh, in_specs=P("d"), out_specs=P("d"), check_vma=False)
-    figures = read_figures(jax.jit(fun).lower(normal(4, 16)).compile())
-    assert figures.collectives == {"all-reduce": 5} and figures.collectives_in_loops == 5
-    assert figures.collective_bytes == 5 * 16 * 4 and figures.launches >= 5
+    figures = jaxfuse.fuse(fun, passes=()).explain(normal(4, 16)).to_dict()["jit"]
+    assert figures["collectives"] == {"all-reduce": 5} and figures["collectives_in_loops"] == 5
+    assert figures["collective_bytes"] == 5 * 16 * 4 and figures["launches"] >= 5
 
 
 def test_explains_for_gpus_that_are_not_there_but_does_not_run_on_them(h100s):
@@ -108,7 +108,7 @@ def test_offline_devices_names_the_known_models_and_the_missing_compiler(monkeyp
     def absent(*args, **kwargs):
         raise RuntimeError("no compiler for cuda")
 
-    monkeypatch.setattr(offline.topologies, "get_topology_desc", absent)
+    monkeypatch.setattr(topologies, "get_topology_desc", absent)
     with pytest.raises(jaxfuse.JaxfuseError, match=r"pip install .*cuda13"):
         jaxfuse.offline_devices(" H100", 3)
 
