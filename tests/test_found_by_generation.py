@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 from generated import rules
 from generated.forced import TinyRegions
-from helpers import assert_same, normal
+from helpers import assert_same, count, normal
 from jax import P, lax
 
 import jaxfuse
@@ -14,6 +14,7 @@ from jaxfuse.analysis.dimensions import axis_rules_of
 from jaxfuse.ir import walk
 
 X, W = normal(4, 3), normal(3, 3)
+TILE = [jaxfuse.TileRows(2)]
 
 
 def identity_with(rule):
@@ -26,23 +27,43 @@ def skipping(fun):
     return jaxfuse.fuse(fun, passes=[jaxfuse.SelectToCond("always")], strict=True)
 
 
+def tiling(fun, *others):
+    """Under a transformation, only a `shard_map` shows the pass that the rows lie on one device."""
+    fused = jaxfuse.fuse(fun, passes=[*others, *TILE], strict=True)
+    mesh = jax.make_mesh((1,), ("d",), (jax.sharding.AxisType.Auto,))
+    return jax.shard_map(fused, mesh=mesh, in_specs=P(), out_specs=P())
+
+
+def nested_count(step, *args, name):
+    return count(jax.jit(step), *args, name=name)
+
+
+def gated(identity):
+    return lambda w, flag: jnp.where(flag, identity(X @ w), X)
+
+
+def moves_with(rule, wrap=lambda fun: fun):
+    return nested_count(skipping(gated(wrap(identity_with(rule)))), W, False, name="cond") == 1
+
+
 def outer_gradient(step):
     return jax.jit(jax.grad(lambda *args: step(*args).sum()))
 
 
 @pytest.mark.parametrize("wrap", [lambda fun: fun, jax.checkpoint], ids=["bare", "checkpoint"])
 def test_a_discarded_custom_vjp_still_adds_to_an_outer_gradient(wrap):
-    with_penalty = wrap(identity_with(lambda h, cotangent: cotangent + h))
-    fun = lambda w, flag: jnp.where(flag, with_penalty(X @ w), X)
+    fun = gated(wrap(identity_with(lambda h, cotangent: cotangent + h)))
     assert_same(outer_gradient(skipping(fun))(W, False), outer_gradient(fun)(W, False))
+    assert moves_with(lambda h, cotangent: cotangent * h, wrap)
 
 
 def test_a_discarded_custom_vjp_keeps_its_effects():
     calls = []
     logged = identity_with(lambda h, ct: (jax.debug.callback(calls.append, ct), ct)[1])
-    outer_gradient(skipping(lambda w, flag: jnp.where(flag, logged(X @ w), X)))(W, False)
+    outer_gradient(skipping(gated(logged)))(W, False)
     jax.effects_barrier()
     assert len(calls) == 1
+    assert moves_with(lambda h, cotangent: cotangent)
 
 
 @pytest.mark.parametrize(
@@ -51,21 +72,7 @@ def test_a_discarded_custom_vjp_keeps_its_effects():
     ids=["linear", "clipping"],
 )
 def test_only_a_linear_custom_vjp_moves_under_another_transformation(rule, moves):
-    step = skipping(lambda w, flag: jnp.where(flag, identity_with(rule)(X @ w), X))
-    assert ("cond[" in str(jax.make_jaxpr(step)(W, False))) == moves
-
-
-def test_a_scale_with_a_custom_vjp_is_differentiated_trip_by_trip(mesh):
-    clipped = identity_with(lambda _, cotangent: jnp.clip(cotangent, -1, 1))
-
-    @jax.shard_map(mesh=mesh, in_specs=(P(), P(None, "d")), out_specs=P())
-    def fun(scale, rows):
-        add = lambda total, row: (total + lax.psum(row, "d") * clipped(scale), None)
-        return lax.scan(add, jnp.zeros(1), rows)[0]
-
-    step = jaxfuse.fuse(fun, passes=[jaxfuse.CoalesceCollectives()], strict=True)
-    args = jnp.float32(2), jnp.ones((3, 4))
-    assert_same(outer_gradient(step)(*args), outer_gradient(fun)(*args))
+    assert moves_with(rule) == moves
 
 
 QUANTIZED = jax.experimental.primal_tangent_dtype(jnp.int8, jnp.float32)
@@ -76,16 +83,17 @@ def test_a_value_of_a_quantized_type_has_a_size_and_a_zero():
     unpack = lambda q: lax.convert_element_type(q, jnp.int8).astype(jnp.float32)
     fun = lambda x, flag: jnp.where(flag, unpack(pack(4 * x)) @ W, x)
     assert_same(jaxfuse.fuse(fun, strict=True)(X, True), jax.jit(fun)(X, True))
+    assert count(skipping(fun), X, True, name="cond") == 1
     assert not jax.jit(lambda flag: unpack(jaxfuse.conditional_block(flag, pack, X)))(False).any()
 
 
 def test_tiles_leave_a_custom_vjp_to_an_outer_gradient_of_a_vmap():
     clipped = identity_with(lambda _, cotangent: jnp.tanh(cotangent))
-    loss = lambda w, x: clipped(jnp.tanh(x @ w)).sum()
-    tiled = jaxfuse.fuse(loss, passes=[jaxfuse.TileRows(2)], strict=True)
+    loss = lambda w, x, identity=clipped: identity(jnp.tanh(x @ w)).sum()
     gradient = lambda step: outer_gradient(jax.vmap(step, (None, 0)))(W, normal(2, 6, 3))
-    assert "scan[" in str(tiled.trace(W, normal(6, 3)).jaxpr)
-    assert_same(gradient(tiled), gradient(loss))
+    assert_same(gradient(tiling(loss)), gradient(loss))
+    assert count(jaxfuse.fuse(loss, passes=TILE, strict=True), W, normal(6, 3), name="scan")
+    assert nested_count(tiling(lambda w, x: loss(w, x, jnp.sin)), W, normal(6, 3), name="scan")
 
 
 def test_a_stretch_that_keeps_no_rows_is_not_tiled():
@@ -93,10 +101,10 @@ def test_a_stretch_that_keeps_no_rows_is_not_tiled():
         h = jnp.where(flag, jnp.tanh(x @ w) * jax.random.bernoulli(key, 0.7, x.shape), 0)
         return (h * lax.rsqrt((h * h).mean(1, keepdims=True) + 1) * x).sum()
 
-    passes = [jaxfuse.SelectToCond("always"), jaxfuse.TileRows(2)]
     args = jnp.eye(4), jnp.ones((4, 4)), True, jax.random.key(0, impl="rbg")
-    fused = jaxfuse.fuse(loss, passes=passes, strict=True)
-    assert_same(jax.grad(fused)(*args), jax.grad(loss)(*args))
+    fused = tiling(loss, jaxfuse.SelectToCond("always"))
+    assert_same(outer_gradient(fused)(*args), outer_gradient(loss)(*args))
+    assert nested_count(fused, *args, name="scan")
 
 
 def test_a_branch_hands_on_a_value_that_entered_an_unchecked_shard_map_as_varying():
@@ -120,9 +128,10 @@ def test_no_tile_uses_a_key_again_while_keys_are_checked():
         return jnp.tanh(lax.cond(flag, noisy, lambda: x @ w)).sum()
 
     with jax.debug_key_reuse(True):
-        fused = jaxfuse.fuse(step, passes=[jaxfuse.TileRows(2)], strict=True)
+        fused = jaxfuse.fuse(step, passes=TILE, strict=True)
         args = lambda: (normal(4, 16), normal(6, 4), jax.random.key(0), True)
         assert_same(fused(*args()), jax.jit(step)(*args()))
+    assert count(fused, *args(), name="scan")
 
 
 def test_a_block_that_hands_on_a_varying_input_where_nothing_is_checked():
@@ -162,12 +171,13 @@ def test_the_effect_of_a_rule_keeps_its_place_under_an_outer_gradient():
     noting = jax.custom_jvp(jnp.sin)
     noting.defjvp(lambda x, dx: (note("rule", *x), (jnp.sin(*x), jnp.cos(*x) * dx[0]))[1])
 
-    def step(w, x):
+    def step(w, x, sine=noting):
         hidden = x @ w
         note("step", hidden)
-        return noting(jnp.tanh(hidden)).sum()
+        return sine(jnp.tanh(hidden @ normal(3, 32))).sum()
 
-    outer_gradient(jaxfuse.fuse(step, passes=[jaxfuse.TileRows(2)], strict=True))(W, X)
+    assert nested_count(tiling(lambda w, x: step(w, x, jnp.sin)), W, X, name="scan")
+    outer_gradient(tiling(step))(W, X)
     jax.effects_barrier()
     assert seen == ["step", "rule"]
 

@@ -68,12 +68,14 @@ decayed.defvjp(lambda w: (w, w), lambda w, cotangent: (cotangent + 0.1 * w,))
 
 @pytest.mark.parametrize(
     "unused",
-    [lambda w, flag: 0 * decayed(w), lambda w, flag: jnp.where(flag, 0, decayed(w))],
+    [lambda w, flag: 0 * w, lambda w, flag: jnp.where(flag, 0, w)],
     ids=["times zero", "never picked"],
 )
 @pytest.mark.parametrize("flag", [True, False])
 def test_a_custom_vjp_whose_result_is_unused_adds_its_own_gradient(unused, flag):
-    loss = lambda w, flag: jnp.where(flag, layer(X, w) + unused(w, flag), X).sum()
+    through = lambda f: lambda w, flag: jnp.where(flag, layer(X, w) + unused(f(w), flag), X).sum()
+    assert conds(skipping(through(jnp.sin)), W, flag) == 1
+    loss = through(decayed)
     assert_same(jax.grad(skipping(loss))(W, flag), jax.grad(loss)(W, flag))
 
 
@@ -142,6 +144,7 @@ def test_an_unknown_primitive_is_left_and_named(passes):
     assert "doesn't know the primitive novel" in messages(
         fused, normal(64, 4), False, kind="declined"
     )
+    assert messages(fused, normal(64, 4), False, kind="applied")
 
 
 def test_the_residuals_of_a_skipped_row_give_no_nan_in_a_second_gradient():

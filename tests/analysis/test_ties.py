@@ -67,7 +67,7 @@ def attention(scores):
 @pytest.mark.parametrize("name", TIES)
 def test_a_tile_picks_afresh_what_it_is_set_against(name):
     fused = matches_jit(attention(TIES[name]), *PAIR, passes=TILES)
-    assert "tiles" in messages(fused, *PAIR, kind="applied") or name == "by a gather"
+    assert "tiles" in messages(fused, *PAIR, kind="applied")
 
 
 def both_ways(use):
@@ -78,6 +78,8 @@ def both_ways(use):
 def test_a_value_with_ties_along_both_axes_stays_whole(name):
     fused = matches_jit(both_ways(TIES[name]), *PAIR, passes=TILES)
     assert REASON in messages(fused, *PAIR, kind="declined")
+    one_way = jaxfuse.fuse(attention(TIES[name]), passes=TILES, strict=True)
+    assert "f32[251,251] is made in" in messages(one_way, *PAIR, kind="applied")
 
 
 @pytest.mark.parametrize("name", HARMLESS)
@@ -92,19 +94,19 @@ def test_two_loops_may_share_a_harmless_use(name):
         (lambda s: s.max(0).sum() + s.max(1).sum(), False),
         (lambda s: jax.nn.logsumexp(s.max(0)), True),
         (lambda s: jax.nn.logsumexp(s.min(1)), True),
-        (lambda s: jnp.where(s[:, 3] == s.max(1), s.max(1), 0).sum() + jnp.sin(s).sum(), None),
+        (lambda s: jnp.where(s[:, 3] == s.max(1), s.max(1), 0).sum() + jnp.sin(s).sum(), True),
     ],
     ids=["both ways", "columns", "rows", "a hit"],
 )
 def test_the_derivative_of_a_maximum(loss, is_tiled):
     fused = matches_jit(jax.grad(lambda a, b: loss(a @ b.T), (0, 1)), *PAIR, passes=TILES)
-    assert is_tiled in (None, "tiles" in messages(fused, *PAIR, kind="applied"))
+    assert ("tiles" in messages(fused, *PAIR, kind="applied")) == is_tiled
 
 
 @pytest.mark.parametrize("passes", [TILES, [jaxfuse.TileRows(7)]], ids=["regions", "rows"])
 def test_a_product_that_is_written_twice_is_one(passes):
     step = lambda a, b: jax.nn.softmax(jnp.sqrt((a @ b.T).max(0) - a @ b.T), 1) @ b
-    matches_jit(step, *PAIR, passes=passes)
+    assert "tiles" in messages(matches_jit(step, *PAIR, passes=passes), *PAIR, kind="applied")
 
 
 @pytest.mark.parametrize(("after", "is_tiled"), [(jnp.sqrt, False), (jnp.tanh, True)])

@@ -54,7 +54,10 @@ def test_constants_may_differ_and_settings_may_not():
 
 
 def test_work_that_waits_for_other_work_is_no_batch():
-    assert products(lambda x, w: jnp.tanh(jnp.tanh(x @ w) @ w) @ w, *leaves()[1:3]) == 3
+    layer, (x, w) = lambda x, w: jnp.tanh(x @ w), leaves()[1:3]
+    assert products(lambda x, w: layer(layer(x, w), w) @ w, x, w) == 3
+    apart = jaxfuse.fuse(lambda x, y, w: layer(x, w) * layer(y, w), passes=ALWAYS, strict=True)
+    assert count(apart, x, x, w, name="dot_general") == 1
 
 
 def test_loops_may_end_after_different_trips():

@@ -78,6 +78,9 @@ def test_one_unit_is_left_as_it_is(passes, depth, tx):
     fused = matches_jit(step, *args, passes=passes)
     assert fused.lower(*args).as_text() == jax.jit(step).lower(*args).as_text()
     assert ("depend on each other" in messages(fused, *args, kind="declined")) == (depth > 1)
+    step, *args = workloads.training(unrolled_loss, layers(), X, optax.sgd(0.1))
+    twin = jaxfuse.fuse(step, passes=passes, strict=True)
+    assert count(twin, *args, name="optimization_barrier")
 
 
 OPTIMIZERS = {
@@ -150,12 +153,14 @@ def across_layers(params, grads):
     [(clipped, "reduce_sum"), (if_finite, "reduce_and"), (across_layers, "cumsum")],
 )
 def test_a_blocker_leaves_the_program_and_is_named(update, blocker):
-    step = lambda params, x: update(params, jax.grad(scanned_loss)(params, x))
-    fused = matches_jit(step, stacks(), X, passes=EARLY)
+    with_update = lambda update: lambda w, x: update(w, jax.grad(scanned_loss)(w, x))
+    fused = matches_jit(step := with_update(update), stacks(), X, passes=EARLY)
     assert fused.lower(stacks(), X).as_text() == jax.jit(step).lower(stacks(), X).as_text()
     first = findings(fused, stacks(), X, kind="declined")[0]
     assert blocker in first.message
     assert first.line == (__file__, update.__code__.co_firstlineno + 1)
+    twin = jaxfuse.fuse(with_update(optax.tree.sub), passes=EARLY, strict=True)
+    assert "2 stacked updates run inside" in messages(twin, stacks(), X, kind="applied")
 
 
 def test_a_stack_that_is_also_read_before_the_loop_waits_for_that_gradient():

@@ -40,6 +40,10 @@ def psum(tree):
     return lax.psum(tree, "d")
 
 
+def packed(step):
+    return jaxfuse.fuse(step, passes=PACKED, strict=True)
+
+
 @either_typing
 def test_leaves_of_every_kind(mesh, check_vma):
     tree = [normal(4, 2, 3), normal(4), normal(4, 0, 2)]
@@ -53,6 +57,7 @@ def test_leaves_of_every_kind(mesh, check_vma):
 def test_the_default_packs_nothing(mesh):
     fused = matches_jit(mapped(psum, mesh), leaves(1, 2), passes=[CoalesceCollectives()])
     assert not findings(fused, leaves(1, 2), kind="applied")
+    assert sizes(packed(mapped(psum, mesh)), leaves(1, 2)) == [3]
 
 
 def test_a_leaf_over_the_cap_goes_alone(mesh):
@@ -134,7 +139,8 @@ def test_gradients_taken_outside(mesh, check_vma):
     step = mapped(lambda a, b: (psum(a * a) * a, psum(jnp.sin(b))), mesh, check_vma)
     total = lambda f: lambda *args: sum(jnp.cos(x).sum() for x in f(*args))
     gradient = lambda f: jax.jit(jax.grad(total(f), (0, 1)))(*leaves(2, 3))
-    assert_same(gradient(jaxfuse.fuse(step, passes=PACKED, strict=True)), gradient(step))
+    assert_same(gradient(fused := packed(step)), gradient(step))
+    assert sizes(jax.jit(fused), *leaves(2, 3)) == [5]
 
 
 @either_typing
@@ -145,7 +151,8 @@ def test_an_unused_result_adds_no_nan_to_a_gradient(mesh, check_vma):
 
     step = mapped(fun, mesh, check_vma)
     gradient = lambda f: jax.jit(jax.grad(lambda a: f(a)[0].sum()))(normal(4, 2))
-    assert_same(gradient(jaxfuse.fuse(step, passes=PACKED, strict=True)), gradient(step))
+    assert_same(gradient(fused := packed(step)), gradient(step))
+    assert sizes(jax.jit(fused), normal(4, 2)) == [6]
 
 
 def test_pmap():

@@ -44,6 +44,10 @@ def has_left(fused, *args):
     return "moved out of the loop" in applied or "adds up its own" in applied
 
 
+def would_leave(step, *args, passes):
+    return has_left(jaxfuse.fuse(step, passes=passes, strict=True), *args)
+
+
 def halves(x):
     return jnp.concatenate([x, -x[:, ::-1]], 1)
 
@@ -70,15 +74,15 @@ STAYS = {
 
 
 @either_path
-@either_setting
 @pytest.mark.parametrize("case", STAYS)
-def test_what_may_cancel_stays(mesh, case, passes, manual):
+def test_what_may_cancel_stays(mesh, case, manual):
     (add, reason), args = STAYS[case], near_large(mesh)
-    fused = matches_jit(accumulating(mesh, manual, add), *args, passes=passes)
-    assert not has_left(fused, *args)
-    found = [each for each in findings(fused, *args, kind="declined") if reason in each.message]
-    assert found
-    assert found[0].line[0] == __file__
+    step, twin = (accumulating(mesh, manual, each) for each in (add, MOVES["shift"]))
+    for passes in (DEFAULT, FORCED):
+        fused = matches_jit(step, *args, passes=passes)
+        assert not has_left(fused, *args) and would_leave(twin, *args, passes=passes)
+        found = [each for each in findings(fused, *args, kind="declined") if reason in each.message]
+        assert found and found[0].line[0] == __file__
 
 
 MOVES = {
@@ -120,6 +124,7 @@ def test_a_total_that_starts_large_stays(mesh, passes, manual):
     add = lambda c, mean, x, w: c + mean(x)
     fused = matches_jit(accumulating(mesh, manual, add, lambda w: w), *args, passes=passes)
     assert "may not start at zero" in messages(fused, *args, kind="declined")
+    assert would_leave(accumulating(mesh, manual, add), *args, passes=passes)
 
 
 @pytest.mark.parametrize("zeros", [jnp.zeros, np.zeros], ids=["traced", "constant"])
@@ -167,7 +172,8 @@ def test_a_long_sum_under_a_gradient(mesh, manual):
         placed(mesh, normal(64), normal(32, 8, 64)),
     )
     gradient = lambda f: jax.jit(jax.grad(lambda *a: jnp.sin(f(*a) / 9).sum(), (0, 1)))(*args)
-    assert_same(gradient(jaxfuse.fuse(step, passes=FORCED, strict=True)), gradient(step))
+    assert_same(gradient(fused := jaxfuse.fuse(step, passes=FORCED, strict=True)), gradient(step))
+    assert has_left(fused, *args)
 
 
 def test_a_long_sum_on_explicit_axes():
@@ -193,6 +199,8 @@ def test_a_gradient_is_summed_before_it_is_rounded(mesh, passes, manual):
     add = lambda c, mean, x, w: c + mean(x).astype(c.dtype)
     fused = matches_jit(accumulating(mesh, manual, add), *args, passes=passes)
     assert "narrower type" in messages(fused, *args, kind="declined")
+    wide = args[0].astype(jnp.float32), args[1]
+    assert would_leave(accumulating(mesh, manual, add), *wide, passes=passes)
 
 
 def in_bfloat16(w, x, **options):

@@ -46,6 +46,10 @@ def in_loops(fused, *args):
     return [scope.within("scan", "while") for scope in found]
 
 
+def leaves_its_loop(step, *args, passes=DEFAULT):
+    return in_loops(jaxfuse.fuse(step, passes=passes, strict=True), *args) == [False]
+
+
 @contextlib.contextmanager
 def configured(flag, value):
     if flag not in jax.config.values:
@@ -67,6 +71,7 @@ def device():
     return lax.axis_index("d") + 1.0
 
 
+PLAIN = summing(lambda c, x, w: c + psum(x))
 MOVES = {
     "mean": summing(lambda c, x, w: c + lax.pmean(x, "d")),
     "scaled": summing(lambda c, x, w: c - jnp.exp(w) * psum(x * w) / w.sum()),
@@ -102,7 +107,8 @@ def test_a_sum_moves(mesh, case, check_vma):
 def test_gradients_taken_outside(mesh, case, check_vma):
     step = mapped(MOVES[case], mesh, check_vma)
     gradient = lambda f: jax.jit(jax.grad(lambda *a: jnp.sin(f(*a) / 9).sum(), (0, 1)))(W, XS)
-    assert_same(gradient(jaxfuse.fuse(step, passes=DEFAULT, strict=True)), gradient(step))
+    assert_same(gradient(fused := jaxfuse.fuse(step, passes=DEFAULT, strict=True)), gradient(step))
+    assert in_loops(jax.jit(fused), W, XS) == [False]
 
 
 def stacking(w, xs):
@@ -139,6 +145,7 @@ def test_anything_else_stays(mesh, case):
     [finding] = findings(fused, W, XS, kind="declined")
     assert reason in finding.message
     assert finding.line[0] == __file__
+    assert leaves_its_loop(mapped(PLAIN, mesh, check_vma=False), W, XS)
 
 
 def test_the_reductions_that_grad_inserts(mesh):
@@ -193,9 +200,12 @@ def test_traced_bounds(mesh, check_vma):
 
 @pytest.mark.parametrize("count", [lambda xs: lax.axis_index("d"), lambda xs: xs[0, 0].astype(int)])
 def test_bounds_that_may_differ(mesh, count):
-    step = mapped(lambda w, xs: mean_of_first(count(xs), w, xs), mesh, check_vma=False)
-    fused = jaxfuse.fuse(step, passes=DEFAULT, strict=True)
-    assert "as many trips" in messages(fused, W, XS, kind="declined")
+    def fused(agree):
+        fun = lambda w, xs: mean_of_first(agree(count(xs)), w, xs)
+        return jaxfuse.fuse(mapped(fun, mesh, check_vma=False), passes=DEFAULT, strict=True)
+
+    assert "as many trips" in messages(fused(lambda n: n), W, XS, kind="declined")
+    assert in_loops(fused(lambda n: lax.pmin(n, "d")), W, XS) == [False]
 
 
 @pytest.mark.parametrize("flag", ["jax_custom_vjp3", None])
@@ -203,9 +213,11 @@ def test_a_scale_that_clips_sees_the_cotangent_of_each_trip(mesh, flag):
     with configured(flag, True):
         clipped = jax.custom_vjp(lambda x: x)
         clipped.defvjp(lambda x: (x, None), lambda _, ct: (jnp.clip(ct, -1, 1),))
-        step = mapped(summing(lambda c, x, w: c + psum(x) * clipped(w)), mesh)
+        scaled = lambda by: mapped(summing(lambda c, x, w: c + psum(x) * by(w)), mesh)
+        fused = lambda by: jaxfuse.fuse(scaled(by), passes=DEFAULT, strict=True)
         gradient = lambda f: jax.jit(jax.grad(lambda w: f(w, XS).sum()))(W)
-        assert_same(gradient(jaxfuse.fuse(step, passes=DEFAULT, strict=True)), gradient(step))
+        assert_same(gradient(fused(clipped)), gradient(scaled(clipped)))
+        assert in_loops(jax.jit(fused(jnp.sin)), W, XS) == [False]
 
 
 def test_without_automatic_casts_to_varying(mesh):
@@ -230,9 +242,15 @@ def test_the_predicate_runs_no_more_often(mesh):
 
 
 def test_a_total_that_ends_the_loop_stays(mesh):
-    fun = lambda w, xs: lax.while_loop(lambda c: c < 99, lambda c: c + psum((xs**2).sum()), 0.0)
-    fused = matches_jit(mapped(fun, mesh), W, XS, passes=DEFAULT)
-    assert in_loops(fused, W, XS) == [True]
+    def ended_by(place):
+        def fun(w, xs):
+            add = lambda c: (c[0] + psum((xs**2).sum()), c[1] + 1)
+            return lax.while_loop(lambda c: c[place] < 99, add, (0.0, 0))[0]
+
+        return mapped(fun, mesh)
+
+    assert in_loops(matches_jit(ended_by(0), W, XS, passes=DEFAULT), W, XS) == [True]
+    assert leaves_its_loop(ended_by(1), W, XS)
 
 
 @either_typing
@@ -248,7 +266,7 @@ def test_a_scatter_moves_where_memory_allows(mesh, check_vma):
 
 def test_float16_does_not_overflow_before_the_devices_cancel(mesh):
     w, xs = jnp.zeros(8, jnp.float16), jnp.tile(jnp.float16([8000, -8000, 1, 1]).repeat(8), (10, 1))
-    step = mapped(summing(lambda c, x, w: c + psum(x)), mesh)
+    step = mapped(PLAIN, mesh)
     assert in_loops(matches_jit(step, w, xs, passes=FORCED), w, xs) == [False]
 
 
@@ -264,6 +282,7 @@ def test_narrow_terms_that_cancel_stay_together(mesh, add):
     w, xs = jnp.full(8, 1000, jnp.bfloat16), (1000 + 8 * normal(100, 32)).astype(jnp.bfloat16)
     fused = matches_jit(mapped(summing(add, lambda w, xs: 0 * w), mesh), w, xs, passes=FORCED)
     assert "may cancel" in messages(fused, w, xs, kind="declined")
+    assert leaves_its_loop(mapped(PLAIN, mesh), w, xs, passes=FORCED)
 
 
 def test_narrow_terms_of_one_sum_move(mesh):
@@ -283,6 +302,7 @@ def test_a_float16_sum_that_is_widened_keeps_its_overflow(mesh):
     xs = jnp.full((8, 32), 20000, jnp.float16)
     step = mapped(summing(lambda c, x, w: c + psum(x).astype(c.dtype)), mesh)
     assert in_loops(matches_jit(step, W, xs, passes=FORCED), W, xs) == [True]
+    assert leaves_its_loop(step, W, xs.astype(jnp.bfloat16), passes=FORCED)
 
 
 def test_narrow_terms_add_up_in_the_type_of_the_carry(mesh):
@@ -324,6 +344,7 @@ def test_one_device_and_vmap_axes_are_left(mesh):
     inner, xs = batched(jaxfuse.fuse(fun, passes=FORCED, strict=True)), XS.reshape(3, 4, 8)
     assert_same(inner(W, xs), batched(fun)(W, xs))
     assert in_loops(inner, W, xs) == [True]
+    assert leaves_its_loop(mapped(fun, mesh), W, XS, passes=FORCED)
 
 
 @pytest.mark.parametrize(

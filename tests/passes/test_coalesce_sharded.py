@@ -63,6 +63,10 @@ def arguments(mesh, **specs):
     return w, place(normal(8, 16, 32), jax.P(None, "data"))
 
 
+def would_merge(step, *args, passes):
+    return MERGED in messages(jaxfuse.fuse(step, passes=passes, strict=True), *args, kind="applied")
+
+
 def merged(step, *args, part=0.3, bucket_bytes=None):
     fused = matches_jit(step, *args, passes=[jaxfuse.CoalesceCollectives(bucket_bytes)])
     assert MERGED in messages(fused, *args, kind="applied")
@@ -121,10 +125,11 @@ def test_in_a_loop_of_unknown_length(trips):
     ids=["clipped", "infinite", "squashed"],
 )
 def test_what_is_no_plain_sum_stays(add):
-    args = arguments(mesh_of(4))
-    fused = matches_jit(accumulating(dense, add), *args, passes=[jaxfuse.CoalesceCollectives(1)])
+    args, passes = arguments(mesh_of(4)), [jaxfuse.CoalesceCollectives(1)]
+    fused = matches_jit(accumulating(dense, add), *args, passes=passes)
     assert "stays in its loop" in messages(fused, *args, kind="declined")
     assert MERGED not in messages(fused, *args, kind="applied")
+    assert would_merge(accumulating(dense), *args, passes=passes)
 
 
 def test_sharded_gradients_stay_sharded():
@@ -132,3 +137,4 @@ def test_sharded_gradients_stay_sharded():
     step = lambda w, xs: jax.tree.map(jnp.subtract, w, accumulating(layers)(w, xs))
     fused = matches_jit(step, *args, passes=None)
     assert MERGED not in messages(fused, *args, kind="applied")
+    assert would_merge(step, *arguments(mesh_of(4)), passes=None)

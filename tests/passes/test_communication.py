@@ -64,26 +64,34 @@ def is_not_first():
     return lax.axis_index("d") > 0
 
 
+def is_agreed():
+    """A predicate that the devices share, and whose value the pass can't know."""
+    return lax.pmax(lax.axis_index("d"), "d") > 0
+
+
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("name", COLLECTIVES)
 def test_a_device_that_discards_what_it_receives_still_sends(mesh, name, check_vma):
-    stage = lambda x, w: jnp.where(is_not_first(), COLLECTIVES[name](layer(x, w)), x)
-    fun = on_devices(stage, mesh, check_vma=check_vma)
-    assert not skippable_collectives(skipping(fun), X, W)
-    assert "holds a collective" in messages(
-        matches_jit(fun, X, W, passes=SKIP), X, W, kind="declined"
-    )
+    def build(flag):
+        stage = lambda x, w: jnp.where(flag(), COLLECTIVES[name](layer(x, w)), x)
+        return on_devices(stage, mesh, check_vma=check_vma)
+
+    assert not skippable_collectives(skipping(build(is_not_first)), X, W)
+    fused = matches_jit(build(is_not_first), X, W, passes=SKIP)
+    assert "holds a collective" in messages(fused, X, W, kind="declined")
+    assert skippable_collectives(skipping(build(is_agreed)), X, W)
 
 
 def test_a_permutation_over_another_axis_waits_for_the_whole_mesh():
-    def stage(block, x, w):
-        return block(is_not_first(), lambda: lax.ppermute(layer(x, w), "m", [(0, 1), (1, 0)]))
+    def stage(block, flag, x, w):
+        return block(flag(), lambda: lax.ppermute(layer(x, w), "m", [(0, 1), (1, 0)]))
 
-    def build(block):
+    def build(block, flag=is_not_first):
         specs = {"in_specs": P(("d", "m")), "out_specs": P(("d", "m"))}
-        return jax.shard_map(partial(stage, block), mesh=mesh_of(d=2, m=2), **specs)
+        return jax.shard_map(partial(stage, block, flag), mesh=mesh_of(d=2, m=2), **specs)
 
     assert not skippable_collectives(skipping(build(where_block)), X, W)
+    assert skippable_collectives(skipping(build(where_block, is_agreed)), X, W)
     steps = (jax.jit(with_gradient(build(each))) for each in (conditional_block, where_block))
     assert_same(*(step(X, W) for step in steps))
 
@@ -102,7 +110,7 @@ def test_a_predicate_that_the_devices_agreed_on_skips_a_collective(mesh, check_v
 @pytest.mark.parametrize("differs", [True, False])
 def test_work_over_axes_that_are_not_manual(kind, differs):
     def stage(x, w):
-        flag = is_not_first() if differs else lax.pmax(lax.axis_index("d"), "d") > 0
+        flag = is_not_first() if differs else is_agreed()
         return jnp.where(flag, jnp.tanh(x * w.sum(1, keepdims=True)), x)
 
     with jax.set_mesh(mesh := mesh_of(kind, d=2, m=2)):
@@ -119,55 +127,67 @@ def over(axis, fun, **options):
 @pytest.mark.parametrize("outer, inner", [(True, False), (False, True), (False, False)])
 @pytest.mark.parametrize("place", ["outside", "inside"])
 def test_one_unchecked_shard_map_voids_the_types_of_all(outer, inner, place):
-    def build(block, wrap=lambda fun: fun):
+    def build(block, wrap=lambda fun: fun, agree=lambda value: value):
         def stage(x, w):
-            return block(x[0, 0] > 0, lambda: x * lax.psum(layer(x, w), "d"))
+            return block(agree(x[0, 0]) > 0, lambda: x * lax.psum(layer(x, w), "d"))
 
         return over("d", over("m", wrap(stage), check_vma=inner), check_vma=outer)
 
+    def rewritten(**options):
+        if place == "outside":
+            return skipping(build(where_block, **options))
+        return build(where_block, skipping, **options)
+
     with jax.set_mesh(mesh_of(d=2, m=2)):
-        fused = skipping(build(where_block)) if place == "outside" else build(where_block, skipping)
-        assert not skippable_collectives(fused, X, W)
+        fused, twin = rewritten(), rewritten(agree=lambda x: lax.pmax(lax.pmax(x, "m"), "d"))
+        assert not skippable_collectives(fused, X, W) and skippable_collectives(twin, X, W)
         expected = jax.jit(build(where_block))(X, W)
         assert_same(jax.jit(fused)(X, W), expected)
         assert_same(jax.jit(build(conditional_block))(X, W), expected)
 
 
 def test_a_predicate_that_an_unchecked_shard_map_returns_unreduced(mesh):
-    def fun(x, w):
-        own = lambda x: x[0, 0] > 0
+    def fun(own, x, w):
         flag = jax.shard_map(own, mesh=mesh, in_specs=P("d"), out_specs=P(), check_vma=False)(x)
         return jnp.where(flag, layer(x, w[:4]), x)
 
-    assert count(skipping(fun), X, W, name="cond") == 0
+    conds = lambda own: count(skipping(partial(fun, own)), X, W, name="cond")
+    assert conds(lambda x: x[0, 0] > 0) == 0
+    assert conds(lambda x: lax.pmax(x[0, 0], "d") > 0) == 1
 
 
 def test_a_collective_in_a_custom_rule_counts(mesh):
-    passed_back = jax.custom_vjp(lambda h: h)
+    passed_back, local = jax.custom_vjp(lambda h: h), jax.custom_vjp(lambda h: h)
+    local.defvjp(lambda h: (h, None), lambda _, ct: (-ct,))
     passed_back.defvjp(lambda h: (h, None), lambda _, ct: (lax.ppermute(ct, "d", RING),))
 
-    def build(block):
-        stage = lambda x, w: block(is_not_first(), lambda: passed_back(layer(x, w)))
+    def build(block, identity=passed_back):
+        stage = lambda x, w: block(is_not_first(), lambda: identity(layer(x, w)))
         return on_devices(stage, mesh)
 
     expected = jax.jit(with_gradient(build(where_block)))(X, W)
     fused = with_gradient(skipping(build(where_block)))
     assert not skippable_collectives(fused, X, W)
+    assert count(jax.jit(skipping(build(where_block, local))), X, W, name="cond")
     assert_same(jax.jit(fused)(X, W), expected)
     assert_same(jax.jit(with_gradient(build(conditional_block)))(X, W), expected)
 
 
-@pytest.mark.parametrize("flags", [jnp.arange(4) > 0, jnp.array(True), jnp.array(False)])
+@pytest.mark.parametrize("by_row", [True, False])
 @pytest.mark.parametrize("name", ["ppermute", "all_gather", "looped"])
-def test_a_row_that_discards_what_it_receives_gets_the_gradient_of_what_it_sent(name, flags):
-    def gradient(block, wrap=lambda fun: fun):
-        row = lambda x, w, flag: block(flag, lambda: COLLECTIVES[name](layer(x, w)))
-        rows = jax.vmap(wrap(row), (0, None, 0 if flags.ndim else None), axis_name="d")
-        return jax.jit(with_gradient(rows))(X.reshape(4, 4, 4), W[:4], flags)
+def test_a_row_that_discards_what_it_receives_gets_the_gradient_of_what_it_sent(name, by_row):
+    def gradient(block, wrap=lambda fun: fun, send=COLLECTIVES[name], by_row=by_row):
+        row = lambda x, w, flag: block(flag, lambda: send(layer(x, w)))
+        rows = jax.vmap(wrap(row), (0, None, 0 if by_row else None), axis_name="d")
+        return jax.jit(with_gradient(rows))
 
-    expected = gradient(where_block)
-    assert_same(gradient(where_block, skipping), expected)
-    assert_same(gradient(conditional_block), expected)
+    args = X.reshape(4, 4, 4), W[:4]
+    plain = gradient(where_block)
+    others = gradient(where_block, skipping), gradient(conditional_block)
+    for flags in [jnp.arange(4) > 0] if by_row else [True, False]:
+        for step in others:
+            assert_same(step(*args, flags), plain(*args, flags))
+    assert count(gradient(where_block, skipping, jnp.sin, by_row=False), *args, True, name="cond")
 
 
 @pytest.mark.parametrize("name", ["ppermute", "all_to_all", "looped"])
@@ -220,6 +240,7 @@ def test_a_select_on_each_rows_flag_may_read_shared_integers(mesh):
         )
 
     assert_same(gradient(skipping(step)), gradient(step))
+    assert count(jax.jit(skipping(step)), W[:4], W[:4], np.arange(4), True, name="cond")
 
 
 @pytest.mark.parametrize("residuals", ["recompute", "save"])
@@ -299,12 +320,14 @@ def test_a_rule_that_clips_a_shared_weight_sees_the_sum_over_the_devices(mesh, n
 
 
 def test_no_loop_is_made_where_a_vmap_may_take_a_mesh_axis():
-    def gradient(wrap):
+    def build(wrap, mesh):
         stage = wrap(lambda x, w: jnp.sin(layer(x, jnp.tile(w, 8))).sum(1))
-        specs = {"in_specs": (P("d"), P()), "out_specs": P("d")}
-        fun = jax.shard_map(stage, mesh=mesh_of(d=2, m=2), **specs)
-        rows = jax.vmap(fun, (0, None), spmd_axis_name="m")
+        return jax.shard_map(stage, mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"))
+
+    def gradient(wrap):
+        rows = jax.vmap(build(wrap, mesh_of(d=2, m=2)), (0, None), spmd_axis_name="m")
         return jax.jit(with_gradient(rows))(normal(2, 32, 4), W[:4])
 
     tiling = partial(jaxfuse.fuse, passes=[jaxfuse.TileRows(2)], strict=True)
     assert_same(gradient(tiling), gradient(jax.jit))
+    assert count(jax.jit(build(tiling, mesh_of(d=2))), normal(32, 4), W[:4], name="scan")

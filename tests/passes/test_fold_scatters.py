@@ -107,7 +107,8 @@ def test_a_gradient_taken_outside():
     outer = lambda f: jax.jit(jax.grad(lambda *args: jnp.sin(f(*args)).sum(), (0, 1)))(
         normal(50, 4), 0.3
     )
-    assert_same(outer(jaxfuse.fuse(step, passes=ALWAYS, strict=True)), outer(step))
+    assert_same(outer(fused := jaxfuse.fuse(step, passes=ALWAYS, strict=True)), outer(step))
+    assert "in place" in messages(fused, normal(50, 4), 0.3, kind="applied")
 
 
 @pytest.mark.parametrize(
@@ -124,20 +125,17 @@ def test_updates_of_every_row_are_declined(tx):
     fused = matches_jit(step, *args, passes=ALWAYS)
     assert "every row" in messages(fused, *args, kind="declined")
     assert not messages(fused, *args, kind="applied")
+    step, *args = workloads.training(lookup(), normal(50, 4), IDS, tx=OPTIMIZERS["sgd"])
+    twin = jaxfuse.fuse(step, passes=ALWAYS, strict=True)
+    assert "in place" in messages(twin, *args, kind="applied")
 
 
 @pytest.mark.parametrize("name", ["sgd", "scheduled", "clipped", "adagrad"])
 def test_by_default_no_second_table_is_made(name):
     table = jax.ShapeDtypeStruct((100_000, 64), jnp.float32)
     step, *args = workloads.training(lookup(), table, IDS, tx=OPTIMIZERS[name])
-    assert (
-        jaxfuse.fuse(step, donate=True, strict=True)
-        .lower(*args)
-        .compile()
-        .memory_analysis()
-        .temp_size_in_bytes
-        < 2**20
-    )
+    compiled = jaxfuse.fuse(step, donate=True, strict=True).lower(*args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**20
 
 
 def test_the_mask_is_for_a_gpu_and_not_for_a_cpu(h100s):
@@ -154,3 +152,5 @@ def test_a_gradient_that_stays_as_wide_gets_no_mask(h100s):
     fused = jaxfuse.fuse(step, passes=[jaxfuse.FoldScatters()], donate=True, strict=True)
     assert "mask" not in messages(fused, *args, kind="applied")
     assert "no cast follows" in messages(fused, *args, kind="declined")
+    forced = jaxfuse.fuse(step, passes=ALWAYS, strict=True)
+    assert "is a mask" in messages(forced, *args, kind="applied")

@@ -184,6 +184,7 @@ def test_equations_with_metadata_are_left_alone():
             return chain(x)
 
     check(tagged, normal(5), kernels=0)
+    assert count(traced(chain), normal(5), name=KERNEL) == 1
 
 
 def test_min_ops():
@@ -336,6 +337,7 @@ def test_an_unknown_sharding_is_declined(mesh):
     scale = jax.device_put(normal(4, 8), NamedSharding(mesh, P()))
     fused = check(lambda x, scale: chain(lax.cumsum(x, 1)) * scale, x, scale, kernels=0)
     assert "not known" in messages(fused, x, scale, kind="declined")
+    assert count(traced(lambda x, _: chain(lax.cumsum(x, 1)) * x), x, scale, name=KERNEL) == 1
 
 
 @pytest.mark.parametrize("spec", [P(), P("d")])
@@ -366,6 +368,7 @@ def test_a_cpu_gets_no_compiled_kernels(each):
     fused = matches_jit(chain, normal(5), passes=[each])
     assert count(fused, normal(5), name=KERNEL) == 0
     assert "not for a CPU" in messages(fused, normal(5), kind="declined")
+    assert count(traced(chain), normal(5), name=KERNEL) == 1
 
 
 @pytest.mark.parametrize(

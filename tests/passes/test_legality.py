@@ -1,5 +1,7 @@
 """Small steps that each come out wrong if one rule of a pass is dropped."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -12,7 +14,7 @@ from jaxfuse.transforms.residuals import can_repeat
 
 X, W = normal(6, 3), normal(3, 3)
 SKIP = [jaxfuse.SelectToCond("always")]
-COND = "into one cond"
+COND, IN_LOOP = "into one cond", "stacked updates run inside"
 
 
 def assert_reports(fused, *args, applied=None, declined=None):
@@ -28,20 +30,24 @@ def check(fun, *args, passes, **reported):
     return fused
 
 
+def assert_rewrites(twin, *args, passes, applied):
+    """For the same step without its obstacle, which is only traced."""
+    assert_reports(jaxfuse.fuse(twin, passes=passes, strict=True), *args, applied=applied)
+
+
 @pytest.mark.parametrize("flag", [False, True])
 def test_a_discarded_loop_keeps_its_effects(flag):
     calls = []
 
-    def layer(h, _):
-        jax.debug.callback(calls.append, h)
-        return h @ W, None
+    def fun(x, flag, log=partial(jax.debug.callback, calls.append)):
+        return jnp.where(flag, lax.scan(lambda h, _: (h @ W, log(h)), x, length=2)[0], x)
 
-    fun = lambda x, flag: jnp.where(flag, lax.scan(layer, x, length=2)[0], x)
     fused = jaxfuse.fuse(fun, passes=SKIP, strict=True)
     fused(X, flag)
     jax.effects_barrier()
     assert len(calls) == 2
     assert_reports(fused, X, flag, declined="effects")
+    assert_rewrites(partial(fun, log=lambda h: None), X, flag, passes=SKIP, applied=COND)
 
 
 def test_a_custom_derivative_is_kept_where_its_function_is_zero():
@@ -86,11 +92,12 @@ def test_an_update_waits_for_the_gradient_that_the_loop_carries():
     def loss(stack, gain):
         return lax.scan(lambda h, w: (jnp.tanh(gain * h @ w), None), X, stack)[0].sum()
 
-    def fun(stack, gain):
+    def fun(stack, gain, waits=True):
         of_stack, of_gain = jax.grad(loss, (0, 1))(stack, gain)
-        return stack - of_stack * of_gain
+        return stack - of_stack * (of_gain if waits else gain)
 
     check(fun, STACK, jnp.float32(0.5), passes=EARLY, declined="wait for the rest of the backward")
+    assert_rewrites(partial(fun, waits=False), STACK, 0.5, passes=EARLY, applied=IN_LOOP)
 
 
 def test_a_branch_that_needs_the_one_before_gets_no_barrier():
@@ -194,6 +201,7 @@ def test_an_update_keeps_its_layers_split(kind):
         fun = lambda s: place(s - stack_gradient(s), P("d"))
         fused = check(fun, STACK, passes=EARLY, declined="needs all layers at once")
         assert fused(STACK).sharding.spec[0] == "d"
+        assert_rewrites(lambda s: s - stack_gradient(s), STACK, passes=EARLY, applied=IN_LOOP)
 
 
 def test_rows_that_are_resharded_inside_are_tiled_shard_by_shard():
@@ -212,10 +220,13 @@ def test_rows_that_are_resharded_inside_are_tiled_shard_by_shard():
     ids=["while", "shard_map", "device_put"],
 )
 def test_what_names_the_whole_mesh_stays_out_of_a_shard(prepare):
-    layer = jax.checkpoint(lambda x, w: jnp.sin(x @ prepare(w)))
+    def step(prepare):
+        return lambda x, w: jax.checkpoint(lambda x, w: jnp.sin(x @ prepare(w)))(x, w).sum()
+
     with jax.set_mesh(two_devices(AxisType.Explicit)):
         args = jax.device_put((ROWS, WIDE), (P("d"), P()))
-        check(lambda x, w: layer(x, w).sum(), *args, passes=TILE, declined="for the whole mesh")
+        check(step(prepare), *args, passes=TILE, declined="for the whole mesh")
+        assert_rewrites(step(jnp.sin), *args, passes=TILE, applied="each of 2 shards")
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,8 @@ from jaxfuse.transforms.recompute.offload import Offload
 from jaxfuse.transforms.tile_rows.regions import TileRegions
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
-merging = pytest.mark.parametrize(
-    "passes", [None, [jaxfuse.CoalesceCollectives(bucket_bytes=1)]], ids=["default", "forced"]
-)
+FORCED = [jaxfuse.CoalesceCollectives(bucket_bytes=1)]
+merging = pytest.mark.parametrize("passes", [None, FORCED], ids=["default", "forced"])
 
 
 def grid(*types):
@@ -41,12 +40,24 @@ def operands(mesh, *spec):
     return put(normal(4, 6), mesh, *spec), put(normal(3, 8, 4), mesh, None, "x")
 
 
+def applied(step, *args, passes):
+    return messages(jaxfuse.fuse(step, passes=passes, strict=True), *args, kind="applied")
+
+
+def merges(step, *args):
+    return "adds up its own" in applied(step, *args, passes=FORCED)
+
+
+PLAIN = accumulate(lambda c, w, x: c + gradient(w, x))
+
+
 @merging
 def test_a_complex_total_of_real_sums_keeps_its_imaginary_part(passes):
     step = accumulate(
         lambda c, w, x: c + jnp.fft.rfft(x.sum(0)), lambda w: jnp.zeros(3, "complex64")
     )
     matches_jit(step, *operands(grid()), passes=passes)
+    assert merges(step, *operands(grid()))
 
 
 @merging
@@ -57,6 +68,7 @@ def test_a_constraint_on_the_carry_holds_for_the_total(passes):
     args = operands(mesh, None, "y")
     fused = matches_jit(step, *args, passes=passes)
     assert fused(*args).sharding.is_equivalent_to(jax.jit(step)(*args).sharding, 2)
+    assert merges(step, *args)
 
 
 def test_dropout_on_sharded_rows():
@@ -74,6 +86,7 @@ def test_a_scalar_term_on_explicit_axes(passes):
         matches_jit(
             accumulate(lambda c, w, x: c + gradient(w, x) + 1), *operands(mesh), passes=passes
         )
+        assert merges(PLAIN, *operands(mesh))
 
 
 @merging
@@ -81,12 +94,14 @@ def test_a_reshaped_sum_on_explicit_axes(passes):
     step = accumulate(lambda c, w, x: c + gradient(w, x).T.reshape(4, 6))
     with jax.set_mesh(mesh := grid(EXPLICIT, EXPLICIT)):
         matches_jit(step, *operands(mesh), passes=passes)
+        assert merges(step, *operands(mesh))
 
 
 @merging
 def test_rows_on_the_automatic_axis_of_a_mixed_mesh(passes):
     with jax.set_mesh(mesh := grid(AUTO, EXPLICIT)):
-        matches_jit(accumulate(lambda c, w, x: c + gradient(w, x)), *operands(mesh), passes=passes)
+        matches_jit(PLAIN, *operands(mesh), passes=passes)
+    assert merges(PLAIN, *operands(grid()))
 
 
 def line():
@@ -96,32 +111,41 @@ def line():
 @merging
 def test_merging_with_arguments_on_two_meshes(passes):
     args = put(normal(4, 6), grid()), put(normal(3, 8, 4), line(), None, "d")
-    matches_jit(accumulate(lambda c, w, x: c + gradient(w, x)), *args, passes=passes)
+    matches_jit(PLAIN, *args, passes=passes)
+    assert merges(PLAIN, put(args[0], line()), args[1])
 
 
 def test_tiling_with_arguments_on_two_meshes():
     args = put(normal(24, 4), grid()), put(normal(32, 4), line(), "d")
     step = lambda b, a: jax.nn.softmax(a @ b.T) @ b
-    matches_jit(step, *args, passes=[TileRegions((32 * 24,), 128)])
+    matches_jit(step, *args, passes=(passes := [TileRegions((32 * 24,), 128)]))
+    assert "tiles" in applied(step, put(args[0], line()), args[1], passes=passes)
+
+
+def repeated(body, init, trips=2):
+    return lax.while_loop(lambda c: c[0] < trips, lambda c: (c[0] + 1, body(c[1])), (0, init))[1]
 
 
 def ragged(body, init):
     """A `while` with a batched predicate."""
-    loop = lambda n: lax.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, body(c[1])), (0, init))
-    return jax.vmap(loop)(jnp.array([1, 2]))[1]
+    return jax.vmap(lambda trips: repeated(body, init, trips))(jnp.array([1, 2]))
 
 
 @merging
 def test_merging_in_a_batched_while(passes):
-    step = lambda w, xs: ragged(lambda c: c + gradient(w, xs[0]), w)
-    matches_jit(step, *operands(grid()), passes=passes)
+    step = lambda loop: lambda w, xs: loop(lambda c: c + gradient(w, xs[0]), jnp.zeros_like(w))
+    matches_jit(step(ragged), *operands(grid()), passes=passes)
+    assert merges(step(repeated), *operands(grid()))
 
 
 @merging
 def test_a_psum_in_a_batched_while(passes):
-    local = lambda w, xs: ragged(lambda c: c + lax.psum(xs[0].T @ xs[0] @ w, "x"), w)
-    step = jax.shard_map(local, mesh=grid(), in_specs=(P(), P(None, "x")), out_specs=P())
-    matches_jit(step, *operands(grid()), passes=passes)
+    def step(loop):
+        add = lambda w, x: loop(lambda c: c + lax.psum(x[0].T @ x[0] @ w, "x"), jnp.zeros_like(w))
+        return jax.shard_map(add, mesh=grid(), in_specs=(P(), P(None, "x")), out_specs=P())
+
+    matches_jit(step(ragged), *operands(grid()), passes=passes)
+    assert "moved out" in applied(step(repeated), *operands(grid()), passes=FORCED)
 
 
 def test_a_mask_in_a_batched_while():
@@ -129,7 +153,9 @@ def test_a_mask_in_a_batched_while():
         mask = jnp.arange(37)[:, None] > jnp.arange(29)
         return ragged(lambda x: jnp.tanh(jnp.where(mask, x @ b.T, 0) @ b), a)
 
-    matches_jit(step, normal(37, 4), normal(29, 4), passes=[TileRegions((2 * 37 * 29,), 512)])
+    args = normal(37, 4), normal(29, 4)
+    fused = matches_jit(step, *args, passes=[TileRegions((2 * 37 * 29,), 512)])
+    assert "tiles" in messages(fused, *args, kind="applied")
 
 
 def recurrence(w, xs):
@@ -144,7 +170,9 @@ def test_segments_of_a_backward_loop_that_writes_to_a_ref():
         jax.vjp(recurrence, w, xs)[1].with_refs(*refs)(1.0)
         return [ref[...] for ref in refs]
 
-    matches_jit(step, normal(4, 4) / 2, normal(23, 3, 4), passes=[SegmentLoops()])
+    args, passes = (normal(4, 4) / 2, normal(23, 3, 4)), [SegmentLoops()]
+    matches_jit(step, *args, passes=passes)
+    assert "segments" in applied(jax.grad(recurrence, (0, 1)), *args, passes=passes)
 
 
 def test_a_gradient_outside_an_offloaded_step():
@@ -155,4 +183,6 @@ def test_a_gradient_outside_an_offloaded_step():
 
     step, args = jax.value_and_grad(loss, (0, 1)), (normal(4, 4) / 2, normal(3, 4))
     outer = lambda f: jax.grad(lambda *a: (f(*a)[1][0] ** 2).sum())(*args)
-    assert_same(outer(jaxfuse.fuse(step, passes=[Offload()], strict=True)), outer(jax.jit(step)))
+    fused = jaxfuse.fuse(step, passes=[Offload()], strict=True)
+    assert_same(outer(fused), outer(jax.jit(step)))
+    assert "host" in messages(fused, *args, kind="applied")

@@ -41,7 +41,9 @@ def test_the_margin_passes_a_cast():
 def test_a_nan_in_the_margin_reaches_the_gradients_that_it_did(place):
     args = list(ARGS)
     args[place] = args[place].at[..., -1, 0].set(jnp.nan)
-    assert jnp.isnan(matches_jit(shifted(slice(None, -1)), *args, passes=PASSES)(*args)[1][0]).any()
+    fused = matches_jit(shifted(slice(None, -1)), *args, passes=PASSES)
+    assert jnp.isnan(fused(*args)[1][0]).any()
+    assert "127 rows in 8 tiles" in messages(fused, *args, kind="applied")
 
 
 def cut_like_jit(fun, *args):

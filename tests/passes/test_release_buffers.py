@@ -16,10 +16,8 @@ def branches(x, weights):
 
 def temporaries(step, *args, policy="profitable", **options):
     fused = jaxfuse.fuse(step, passes=[ReleaseBuffers(policy)], strict=True, **options)
-    return [
-        f.lower(*args).compile().memory_analysis().temp_size_in_bytes
-        for f in (fused, jax.jit(step, **options))
-    ]
+    compiled = (each.lower(*args).compile() for each in (fused, jax.jit(step, **options)))
+    return [each.memory_analysis().temp_size_in_bytes for each in compiled]
 
 
 def test_branches_run_one_after_another():
@@ -52,6 +50,8 @@ def test_it_is_not_used_where_it_would_keep_recomputed_values():
     step, *args = workloads.training(*model)
     fused = jaxfuse.fuse(step, passes=[ReleaseBuffers()], strict=True)
     assert "would raise peak memory" in messages(fused, *args, kind="declined")
+    forced = jaxfuse.fuse(step, passes=[ReleaseBuffers("always")], strict=True)
+    assert messages(forced, *args, kind="applied")
 
 
 def test_bad_policy():

@@ -89,6 +89,7 @@ def test_the_gradient_is_finite_inside_and_outside(fun):
 def test_inside_shard_map(mesh):
     sharded = jax.shard_map(root, mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"))
     expected = gradient(fused(root))(X, SCALE)
+    assert np.isfinite(expected[0]).all()
     assert_same(fused(gradient(sharded))(X, SCALE), expected)
     assert_same(jax.jit(gradient(fused(sharded)))(X, SCALE), expected)
 
@@ -96,6 +97,7 @@ def test_inside_shard_map(mesh):
 def test_with_explicit_sharding(mesh):
     explicit = jax.sharding.Mesh(mesh.devices, "d", axis_types=jax.sharding.AxisType.Explicit)
     expected = fused(gradient(root))(X, SCALE)
+    assert np.isfinite(expected[0]).all()
     with jax.set_mesh(explicit):
         x = jax.device_put(X, P("d"))
         assert_same(fused(gradient(root))(x, SCALE), expected)
@@ -107,31 +109,36 @@ def test_second_derivatives_are_right_where_a_cotangent_happens_to_be_zero():
         return jax.grad(lambda x: (root(x, 1.0) - 2) ** 2)(x)
 
     assert_same(jax.grad(fused(slope))(4.0), jax.grad(slope)(4.0))
+    assert "masked a derivative" in messages(fused(slope), 4.0, kind="applied")
 
 
 def test_a_nan_from_the_picked_side_stays():
     fun = lambda x, scale: jnp.where(x < 1, jnp.sqrt(scale * x), 0)
     for grad in (fused(gradient(fun)), gradient(fused(fun))):
         assert np.isnan(grad(X, SCALE)[0][3])
+    assert findings(fused(fun), X, SCALE, kind="applied")
+    assert findings(fused(gradient(fun)), X, SCALE, kind="applied")
 
 
 def test_a_nan_in_the_values_stays():
-    fun = lambda x: jnp.where(x > 0, x, 0) * jnp.log(x)
-    assert np.isnan(fused(fun)(X)[3])
+    step = fused(lambda x: jnp.where(x > 0, jnp.sqrt(x), 0) * jnp.log(x))
+    assert np.isnan(step(X)[3]) and findings(step, X, kind="applied")
 
 
 def test_a_where_with_nothing_singular_is_left():
     fun = lambda x: jnp.where(x > 0, 2 * x + 1, -x)
     step = matches_jit(fun, X, passes=PASSES)
     assert not findings(step, X, kind="applied") and not findings(step, X, kind="declined")
+    assert findings(fused(lambda x: jnp.where(x > 0, 2 / x + 1, -x)), X, kind="applied")
 
 
 def test_a_custom_derivative_that_mixes_elements_is_declined():
     mixing = jax.custom_jvp(jnp.sin)
     mixing.defjvp(lambda args, tangents: (jnp.sin(*args), tangents[0][::-1]))
-    fun = lambda x, scale: jnp.where(x > 0, mixing(scale * x), 0)
+    fun = lambda x, scale, sine=mixing: jnp.where(x > 0, sine(scale * x), 0)
     assert_same(gradient(fused(fun))(X, SCALE), gradient(fun)(X, SCALE))
     assert "may mix elements" in messages(fused(fun), X, SCALE, kind="declined")
+    assert findings(fused(lambda *args: fun(*args, jnp.sin)), X, SCALE, kind="applied")
 
 
 def test_a_side_too_long_to_guard_is_reported():
@@ -143,3 +150,4 @@ def test_a_side_too_long_to_guard_is_reported():
 
     [finding] = findings(fused(fun), X, kind="declined")
     assert "only the last 64" in finding.message and finding.line[0] == __file__
+    assert "guarded" in messages(fused(fun), X, kind="applied")

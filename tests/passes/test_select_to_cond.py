@@ -94,12 +94,14 @@ def test_work_that_the_predicate_needs_stays():
 
 
 def test_a_factor_that_is_not_a_bool_discards_nothing():
-    assert count(*check(lambda x, w, k: k * layer(x, w), X, W, flags=(0, 2)), name="cond") == 0
+    step, *args = check(lambda x, w, k: k * layer(x, w), X, W, flags=(0, 2))
+    assert count(step, *args, name="cond") == 0 and count(step, X, W, True, name="cond") == 1
 
 
 def test_a_predicate_for_each_row_is_left_without_a_word():
     call = check(dropped, X, W, flags=(X[:, :1] > 0,))
     assert count(*call, name="cond") == 0 and not findings(*call, kind="declined")
+    assert count(call[0], X, W, True, name="cond") == 1
 
 
 def stack(x, ws, flags):
@@ -180,6 +182,7 @@ def test_outer_jvp_and_vmap():
         return jax.jit(jax.vmap(jvp, (None, None, 0)))(X, W, FLAGS[0])
 
     assert_same(tangents(fused(dropped)), tangents(dropped))
+    assert count(jax.jit(fused(dropped)), X, W, True, name="cond") == 1
 
 
 def test_custom_derivatives_survive():
@@ -204,6 +207,7 @@ def test_a_hijax_rule_may_make_something_of_a_zero_cotangent():
         pushed.defvjp(lambda x: (x, None), lambda _, ct: (ct + 1,))
         fun = lambda x, w, flag: jnp.where(flag, pushed(x @ w), x)
         actual, expected = (jax.jit(gradient(f))(X, W, False) for f in (fused(fun), fun))
+        assert count(jax.jit(fused(dropped)), X, W, False, name="cond") == 1
     finally:
         jax.config.update("jax_custom_vjp3", before)
     assert_same(actual, expected)
@@ -263,6 +267,7 @@ def test_multisteps_with_bool_and_integer_state_and_bfloat16():
     params = {"a": W.astype(jnp.bfloat16), "b": X.astype(jnp.bfloat16)}
     actual = expected = params, tx.init(params)
     rewritten, reference = fused(step), jax.jit(step)
+    assert "into one cond" in messages(rewritten, actual, params, kind="applied")
     assert count(rewritten, actual, params, name="cond") == 1
     assert unconditional(rewritten, actual, params) == 0
     for _ in range(4):
@@ -275,6 +280,7 @@ def test_an_optimizer_in_a_cond_holds_little_more_memory():
     model = workloads.language_model(256, 2, 2, 32, abstract=True)
     step, *args = workloads.training(*model, tx=tx)
     report = (step := fused(step, donate=True)).explain(*args).to_dict()
+    assert "into one cond" in messages(step, *args, kind="applied")
     assert count(step, *args, name="cond") == 1
     assert report["fuse"]["peak_bytes"] <= 1.15 * report["jit"]["peak_bytes"]
 
@@ -351,8 +357,9 @@ def test_the_other_predicates_move_if_one_would_take_too_much_memory():
 
 
 def test_scalar_selects_are_not_reported():
-    step = fused(lambda count: jnp.where(count < 10, count / 10, jnp.cos(count)))
-    assert not findings(step, 3.0, kind="declined") and count(step, 3.0, name="cond") == 0
+    step = fused(lambda x, count: jnp.where(count < 10, x / 10, jnp.cos(x)))
+    assert not findings(step, 1.0, 3, kind="declined") and count(step, 1.0, 3, name="cond") == 0
+    assert findings(step, X, 3, kind="declined")
 
 
 def test_effects_run_whatever_the_predicate():
@@ -371,9 +378,11 @@ def test_effects_run_whatever_the_predicate():
 
 
 def test_a_pure_callback_keeps_its_count():
-    fun = lambda x, flag: jnp.where(flag, jax.pure_callback(np.sin, jax.typeof(x), x), x)
-    assert "has effects" in messages(fused(fun, "always"), X, False, kind="declined")
-    assert count(fused(fun, "always"), X, False, name="cond") == 0
+    gated = lambda sine: fused(lambda x, flag: jnp.where(flag, sine(x), x), "always")
+    step = gated(lambda x: jax.pure_callback(np.sin, jax.typeof(x), x))
+    assert "has effects" in messages(step, X, False, kind="declined")
+    assert count(step, X, False, name="cond") == 0
+    assert count(gated(jnp.sin), X, False, name="cond") == 1
 
 
 def sharded(body, mesh, diverge, check_vma=True):
@@ -405,7 +414,8 @@ def test_a_collective_moves_only_if_the_predicate_is_provably_shared(
 @pytest.mark.parametrize("looped", [False, True])
 def test_no_gradient_is_summed_behind_a_predicate_that_differs(mesh, looped):
     loop = lambda x, w: lax.scan(lambda x, _: (layer(x, w), None), x, length=2)[0]
-    fun = sharded(loop if looped else layer, mesh, diverge=True)
+    fun, twin = (sharded(loop if looped else layer, mesh, diverge) for diverge in (True, False))
+    assert count(jax.jit(fused(twin, "always")), *SMALL, True, name="cond") == 1
     inside, outside = fused(gradient(fun), "always"), gradient(fused(fun, "always"))
     assert looped or count(inside, *SMALL, True, name="cond") > 0
     expected = jax.jit(gradient(fun))(*SMALL, True)

@@ -16,6 +16,10 @@ def through(prepare, layer=lambda x, w: (jnp.tanh(x @ w), None), **options):
     return lambda ws, x: (lax.scan(layer, x, prepare(ws), **options)[0] ** 2).sum()
 
 
+def sinking(fun):
+    return jaxfuse.fuse(fun, passes=ALWAYS, strict=True)
+
+
 def on_whole_stacks(fused, *args, name):
     found = equations(fused, *args, name=name)
     return sum(eqn.outvars[0].aval.ndim == 3 and not scope.parents for eqn, scope in found)
@@ -39,12 +43,15 @@ def test_a_chain_with_scalars_rows_and_other_stacks():
 
 def test_a_gradient_taken_outside():
     fun = through(lambda ws: jnp.sin(ws) * 2)
-    assert_same(*(jax.grad(f)(*ARGS) for f in (jaxfuse.fuse(fun, passes=ALWAYS, strict=True), fun)))
+    assert_same(*(jax.grad(f)(*ARGS) for f in (sinking(fun), fun)))
+    [(_, scope)] = equations(jax.jit(sinking(fun)), *ARGS, name="sin")
+    assert scope.within("scan")
 
 
 def test_a_stack_that_is_also_read_whole_stays():
     fun = lambda ws, x: through(lambda ws: ws)(made := jnp.sin(ws), x) + made.sum()
     assert on_whole_stacks(matches_jit(fun, *ARGS, passes=ALWAYS), *ARGS, name="sin") == 1
+    assert on_whole_stacks(sinking(through(jnp.sin)), *ARGS, name="sin") == 0
 
 
 @pytest.mark.parametrize(("output", "copies"), [(lambda w: w, True), (lax.stop_gradient, False)])

@@ -237,6 +237,7 @@ def test_by_default_it_tiles_large_steps_on_a_cpu_only(h100s):
 def test_by_default_it_leaves_small_steps():
     step, *args = language_model(16)
     assert count(matches_jit(step, *args, passes=[TileRows()]), *args, name="scan") == 0
+    assert count(jaxfuse.fuse(step, passes=[TileRows(4)], strict=True), *args, name="scan")
 
 
 @pytest.mark.parametrize("tiles", [0, -2, 2.5, "4", True])
