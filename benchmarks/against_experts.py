@@ -1,7 +1,6 @@
 """The targets that are set by a version by hand: common patterns, and full-size steps."""
 
 import functools
-import re
 
 import optax
 
@@ -18,27 +17,24 @@ from jaxfuse.planner.capacity import room_on
 GIB = 2**30
 
 
-def choice_for(fused, *args):
-    return fused._prepared_for(args).choice
+def fit_of(fused, *args):
+    return fused._prepared_for(args).fit
 
 
 def chosen_peak(fused, *args):
     """As the search compiled it."""
-    choice = choice_for(fused, *args)
-    return choice.compiled[choice.shrinker.recipes.program(choice.recipe)].peak
+    return fit_of(fused, *args).compiled.peak
 
 
-def compilations(choice):
-    """The report counts those that the compiler refused too, unless the usual program fits."""
-    stated = re.search(r"(\d+) compilation", choice.rewritten.findings[-1][1][0].message)
-    return compared("compilations", 1, int(stated[1]) if stated else len(choice.compiled), "<= 5")
+def compilations(fit):
+    return compared("compilations", 1, len(fit.tries), "<= 4")
 
 
 def under_a_limit(build, mib):
     (step, *args), by_hand = build(), jit(build(by_hand=True)[0])
     ours = fuse(step, memory_limit=mib * MIB)
     yield from memory(figures(jit(step), *args), figures(ours, *args), peak=f"<= {mib}")
-    yield compilations(choice_for(ours, *args))
+    yield compilations(fit_of(ours, *args))
     entrants = entrant(by_hand, *args), entrant(ours, *args)
     yield timed(*entrants, "<= 1.15x", rounds=9, calls=1, figure="ms, to that by hand")
 
@@ -96,7 +92,6 @@ def h100_patterns():
         (patterns.attention, {"peak": AS_SMALL}),
         (patterns.contrastive, {"peak": AS_SMALL}),
         (patterns.long_scan, {"peak": AS_SMALL}),
-        (patterns.muon, {"peak": AS_SMALL}),
     ]:
         for result in memory(*compile_both(build(), h100s()), **targets):
             yield result.of(build.__name__)
@@ -104,7 +99,7 @@ def h100_patterns():
 
 @benchmark
 def h100_muon():
-    before, after = compile_both(patterns.muon(), h100s(), passes=[jaxfuse.BatchRepeats("always")])
+    before, after = compile_both(patterns.muon(), h100s())
     yield compared("update alone: launches", before.launches, after.launches, "<= 160")
     model = workloads.language_model(512, 12, 8, 512, abstract=True)
     before, after = compile_both(workloads.training(*model, tx=optax.contrib.muon(1e-3)), h100s())
@@ -135,7 +130,7 @@ def version_by_hand(name, offload):
 def teraflops(fused, *args):
     """For each device."""
     prepared = fused._prepared_for(args)
-    return live_flops(prepared.context, prepared.rewritten.jaxpr) / 1e12
+    return live_flops(prepared.context, prepared.program.jaxpr) / 1e12
 
 
 def fitted(name, gib, flops, **options):
@@ -147,7 +142,7 @@ def fitted(name, gib, flops, **options):
         reference = full_size(name, llm_by_hand.BY_HAND[name][version])[0]
     peaks, sent = zip(peak_and_sent(name), compiled_gib(ours, *args))
     yield compared("peak GiB", *peaks, f"<= {gib:.4g}")
-    yield compilations(choice_for(ours, *args))
+    yield compilations(fit_of(ours, *args))
     work = teraflops(fuse(reference, passes=()), *args), teraflops(ours, *args)
     yield compared("TFLOP" if flops else "TFLOP, to that by hand", *work, f"<= {flops or 1.1}x")
     if sent[0]:
@@ -157,8 +152,9 @@ def fitted(name, gib, flops, **options):
 def least(name, offload=False):
     step, *args = full_size(name)
     by_hand, _ = peak_and_sent(name, version_by_hand(name, offload))
-    reached = chosen_peak(fuse(step, memory_limit="least", offload=offload), *args) / GIB
-    yield compared("peak GiB, to that by hand", by_hand, reached, "<= 1.1x")
+    fit = fit_of(fuse(step, memory_limit="least", offload=offload), *args)
+    yield compared("peak GiB, to that by hand", by_hand, fit.compiled.peak / GIB, "<= 1.1x")
+    yield compilations(fit)
 
 
 for name, gib, flops, options in [

@@ -12,10 +12,7 @@ from jaxfuse._jax import without_dead_code
 from jaxfuse.analysis.shardings import Shardings
 from jaxfuse.cost import Estimate, Target, estimate, target_for
 from jaxfuse.cost.partitioning import device_flops
-from jaxfuse.ir import (
-    Scope,
-    user_line,
-)
+from jaxfuse.ir import Scope, user_line
 
 
 @dataclasses.dataclass(frozen=True)

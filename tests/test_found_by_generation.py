@@ -6,12 +6,11 @@ import jax.numpy as jnp
 import pytest
 from generated import rules
 from generated.forced import TinyRegions
-from helpers import assert_same, count, normal
+from helpers import assert_same, count, equations, messages, normal
 from jax import P, lax
 
 import jaxfuse
 from jaxfuse.analysis.dimensions import axis_rules_of
-from jaxfuse.ir import walk
 
 X, W = normal(4, 3), normal(3, 3)
 TILE = [jaxfuse.TileRows(2)]
@@ -197,10 +196,9 @@ def test_a_diagonal_is_picked_a_tile_at_a_time():
         return jnp.diag(jax.nn.log_softmax(x @ x.T, 0))
 
     rows, x = jax.vmap(step), normal(2, 15, 3)
-    eqns = [eqn for eqn, _ in walk(jax.make_jaxpr(rows)(x))]
-    gathers = [eqn for eqn in eqns if eqn.primitive.name == "gather"]
+    gathers = [eqn for eqn, _ in equations(jax.jit(rows), x, name="gather")]
     axes = {type(rule.operands[0]) for eqn in gathers for rule in axis_rules_of(eqn, True)}
     assert int in axes and axes <= {int, type(None)}
     fused = jaxfuse.fuse(rows, passes=[TinyRegions((0,), 100)], strict=True)
-    assert "tiles" in str(fused.explain(x))
+    assert "tiles" in messages(fused, x, kind="applied")
     assert_same(fused(x), jax.jit(rows)(x))

@@ -12,14 +12,7 @@ from jaxfuse._jax import Atom
 from jaxfuse.analysis import purity
 from jaxfuse.analysis.dimensions import axis_rules_of, can_cut, linear_rule
 from jaxfuse.analysis.numbers import has_short_range
-from jaxfuse.ir import (
-    Graph,
-    bodies,
-    control,
-    is_inexact,
-    primitives,
-    size,
-)
+from jaxfuse.ir import Graph, bodies, control, is_inexact, primitives, size
 from jaxfuse.ir.axis_rules import AxisRule, Part, Partial
 
 Axis = tuple[Var, int]

@@ -43,4 +43,3 @@ def check_rewrite(jaxpr: ClosedJaxpr, original: ClosedJaxpr) -> None:
                 raise TypeError(f"{side} {index} was {old!r}, but is now {new!r}")
     if lost := _jax.visible_effects(original) - _jax.visible_effects(jaxpr):
         raise TypeError(f"the jaxpr lost its effects {sorted(type(e).__name__ for e in lost)}")
-    _jax.check_types(jaxpr)

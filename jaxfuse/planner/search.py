@@ -13,6 +13,7 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr
 
+from jaxfuse import _jax
 from jaxfuse.context import Context, Finding
 from jaxfuse.cost import Estimate
 from jaxfuse.ir.limits import out_of_reach
@@ -42,6 +43,7 @@ class Search:
         self._turns = tuple(turns)
         self._versions: dict[tuple[Finder, ...], list[Rewritten]] = {}
         self._effects: dict[tuple[object, Action], Effect] = {}
+        self._sound: set[ClosedJaxpr] = set()
         self.failed: set[str] = set()
 
     @functools.cached_property
@@ -75,11 +77,19 @@ class Search:
         opened = [each.opening(name) for each in versions]
         with contained(name, self._strict) as failure:
             if finder.is_forced:
-                return [self._forced(opened[0], finder)]
+                return self._checked([self._forced(opened[0], finder)])
             asked = opened if finder.is_quick else opened[:1]
-            return self._ranked([new for each in asked for new in self._priced(each, finder)])
+            extended = [new for each in asked for new in self._priced(each, finder)]
+            return self._checked(self._ranked(extended))
         self.failed.add(name)
         return [each.noting(failure) for each in opened]
+
+    def _checked(self, versions: list[Rewritten]) -> list[Rewritten]:
+        """The types inside a program take long to check, so only those that go on are."""
+        for jaxpr in {each.jaxpr for each in versions if each.is_changed} - self._sound:
+            _jax.check_types(jaxpr)
+            self._sound.add(jaxpr)
+        return versions
 
     def _forced(self, version: Rewritten, finder: Finder) -> Rewritten:
         before, (version, actions) = version.jaxpr, self._find(version, finder)

@@ -12,15 +12,7 @@ from jax.extend.core import ClosedJaxpr, Var
 
 from jaxfuse import _jax
 from jaxfuse.context import Context
-from jaxfuse.ir import (
-    Graph,
-    Scope,
-    descend,
-    is_array,
-    nbytes,
-    primitives,
-    variables,
-)
+from jaxfuse.ir import Graph, Scope, descend, is_array, nbytes, primitives, variables
 from jaxfuse.transforms.actions import Action
 from jaxfuse.transforms.splicing import Edit, barrier
 

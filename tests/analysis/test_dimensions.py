@@ -98,7 +98,8 @@ def test_each_axis_rule_reproduces_its_equation(program):
 def parts_of_results(fun, *args):
     graph = Graph(inline_calls(jax.make_jaxpr(fun)(*args)))
     rules = AxisWalk(args[0].shape[0]).spread(graph, [(graph.invars[0], 0)]).rules
-    return [TileLoop.of(graph, 0, rules).outputs.get(var, "mixed") for var in graph.outvars]
+    parts = {v: p for at in rules for v, p in zip(graph.eqns[at].outvars, rules[at].results)}
+    return [parts.get(var, "mixed") for var in graph.outvars]
 
 
 @pytest.mark.parametrize(

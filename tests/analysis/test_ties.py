@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from generated.forced import Recompute
 from helpers import count, matches_jit, messages, normal
 from jax import lax
 
 import jaxfuse
-from jaxfuse.transforms.recompute import MOST_EFFORT, Recompute, RecomputeAcross, SegmentLoops
+from jaxfuse.transforms.recompute.across import RecomputeAcross, SegmentLoops
 from jaxfuse.transforms.tile_rows.regions import TileRegions
 
 ROWS = 251
@@ -148,9 +149,7 @@ def scanned(layer):
     return jax.value_and_grad(loss, (0, 1))
 
 
-@pytest.mark.parametrize(
-    "passes", [[RecomputeAcross(MOST_EFFORT)], [SegmentLoops()]], ids=["cut", "all"]
-)
+@pytest.mark.parametrize("passes", [[RecomputeAcross()], [SegmentLoops()]], ids=["cut", "all"])
 def test_a_backward_loop_gets_both_sides_of_a_tie_from_one_run(passes):
     args = normal(16, 2, 64), normal(64, 2)
     tied, harmless = (

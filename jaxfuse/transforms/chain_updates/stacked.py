@@ -8,13 +8,7 @@ from jaxfuse import _jax
 from jaxfuse.analysis.axes import AxisWalk, tiled_axes
 from jaxfuse.analysis.dimensions import mesh_axes
 from jaxfuse.analysis.tile_loops import TileLoop, phases, stays_in_tile
-from jaxfuse.ir import (
-    Graph,
-    bodies,
-    connected_groups,
-    is_array,
-    variables,
-)
+from jaxfuse.ir import Graph, bodies, connected_groups, is_array, variables
 from jaxfuse.ir.axis_rules import AxisRule, Part, Partial
 from jaxfuse.ir.loops import Loop
 

@@ -14,16 +14,7 @@ from jaxfuse.analysis.dimensions import axis_rules_of, can_cut
 from jaxfuse.analysis.numbers import has_short_range, is_exact_cast, is_finite, keeps_range
 from jaxfuse.analysis.shardings import Shardings
 from jaxfuse.analysis.zeros import is_nonzero, is_zero
-from jaxfuse.ir import (
-    Form,
-    Graph,
-    control,
-    form_of,
-    is_array,
-    is_inexact,
-    nbytes,
-    rule_for,
-)
+from jaxfuse.ir import Form, Graph, control, form_of, is_array, is_inexact, nbytes, rule_for
 from jaxfuse.ir.axis_rules import AxisRule, Partial
 from jaxfuse.transforms.coalesce_collectives import digits
 from jaxfuse.transforms.coalesce_collectives.routes import ADDITIONS, count_uses

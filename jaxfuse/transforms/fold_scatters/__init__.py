@@ -11,8 +11,8 @@ import functools
 
 from jax.extend.core import ClosedJaxpr
 
-from jaxfuse.analysis.zeros import is_zero
 from jaxfuse.analysis.shardings import Shardings
+from jaxfuse.analysis.zeros import is_zero
 from jaxfuse.arguments import format_bytes
 from jaxfuse.context import Context, shardings_in, target_of
 from jaxfuse.ir import Graph, Scope, descend, nbytes, walk

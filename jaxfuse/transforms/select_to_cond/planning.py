@@ -14,9 +14,9 @@ from jaxfuse.analysis.sensitivity import Surroundings
 from jaxfuse.analysis.ties import Run, Ties
 from jaxfuse.analysis.uniformity import Uniformity
 from jaxfuse.analysis.zeros import find_constants
+from jaxfuse.cost import Target
 from jaxfuse.cost.work import flops, seconds_of_branch, unfused_seconds
 from jaxfuse.ir import Graph, nbytes, reachable, size
-from jaxfuse.cost import Target
 from jaxfuse.transforms.select_to_cond.legality import Legality, Obstacle
 from jaxfuse.transforms.select_to_cond.odds import probability
 from jaxfuse.transforms.select_to_cond.predicates import Predicate, find_predicates

@@ -22,8 +22,8 @@ from jaxfuse.transforms.tile_rows.sharding import UNSEEN, why_no_tiles
 
 MOST_TILES = 64
 _NOTHING = "there is no intermediate to tile"
-# A body gets so many loops at most, and so many sizes of value are offered as regions at one peak.
-_MOST_LOOPS, _REGIONS_AT_A_PEAK = 4, 2
+# A body gets so many loops at most, and so many actions are offered at one peak.
+_MOST_LOOPS, _OFFERS = 4, 2
 # Each region costs a walk and an estimate, so the temporaries must take this part of the step's time.
 _WORTH_REGIONS = 0.05
 # If tiles are forced, bytes alone decide. They are rough, and this part of them is the least that counts.
@@ -67,6 +67,7 @@ class TileFinder(Finder):
         if not (self.is_forced or share or self.untiled):  # Then tiles would only add work.
             hint = "pass memory_limit= to fuse, or tiles= to TileRows"
             context.declined("tiling would save memory, but may cost time here", hint=hint)
+        cuts = []
         if self.loops and (self.is_forced or share):
             ready = prepared(jaxpr, target.compiler) or jaxpr
             own = dataclasses.replace(context, findings=[]) if self.untiled else context
@@ -74,7 +75,7 @@ class TileFinder(Finder):
                 yield TileAlong(tuple(cuts))
         if share > _WORTH_REGIONS:
             sizes = whole.timeline.heaviest_sizes(target.cache_bytes)
-            yield from (TileRegions((each,)) for each in sizes[:_REGIONS_AT_A_PEAK])
+            yield from (TileRegions((each,)) for each in sizes[: _OFFERS - bool(cuts)])
 
     def _is_new(self, eqn: JaxprEqn) -> bool:
         return bool(self.untiled and form_of(eqn) and self.untiled.isdisjoint(eqn.outvars))

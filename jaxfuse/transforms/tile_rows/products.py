@@ -7,11 +7,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse import _jax
 from jaxfuse.cost.work import reads_transposed
-from jaxfuse.ir import (
-    Graph,
-    Scope,
-    size,
-)
+from jaxfuse.ir import Graph, Scope, size
 from jaxfuse.transforms.splicing import Edit, FlatFunction
 
 
