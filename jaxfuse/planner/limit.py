@@ -86,7 +86,7 @@ class Fitter:
                 return self._chosen(self._usual, f"fits in {format_bytes(limit)}")
             self._guided(limit, MOST_COMPILATIONS - _FINALISTS)
             if not self._best_within(limit):
-                any(self._peak(each) <= limit for each in self._finalists())
+                any(self._peak(each) <= limit for each in self._shrinker.smallest)
             self._guided(limit, MOST_COMPILATIONS)
             for bound in limit, last_resort:
                 if best := self._best_within(bound):
@@ -164,12 +164,9 @@ class Fitter:
         rank = lambda each: (self._sends_more(each), self._shrinker.seconds(each))
         return min(fitting, key=rank, default=None)
 
-    def _finalists(self) -> list[Settings]:
-        return self._shrinker.smallest[:_FINALISTS]
-
     def _missed(self) -> Fit:
         """It doesn't depend on the limit that failed, so the least peak can be had again."""
-        return self._fit(min(self._finalists(), key=self._peak), [], is_missed=True)
+        return self._fit(min(self._shrinker.smallest, key=self._peak), [], is_missed=True)
 
     def _result(self, settings: Settings) -> Measured | Refusal | None:
         return self._tries.get(self._shrinker.search.best(settings).program)

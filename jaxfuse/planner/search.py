@@ -80,6 +80,10 @@ class Search:
                 return self._checked([self._forced(opened[0], finder)])
             asked = opened if finder.is_quick else opened[:1]
             extended = [new for each in asked for new in self._priced(each, finder)]
+            if len(extended) == 1:  # It has nothing to offer, so it stands in the way of none.
+                extended += [
+                    each.noting(extended[0].turns[-1].findings) for each in opened[len(asked) :]
+                ]
             return self._checked(self._ranked(extended))
         self.failed.add(name)
         return [each.noting(failure) for each in opened]

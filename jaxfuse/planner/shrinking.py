@@ -20,6 +20,10 @@ _HELPS = 0.97
 _HARMLESS = 1.05
 # Settings that take no more than this part of the time are as good as free.
 _FREE = 1.02
+# And those that take more than this part are a last resort.
+_COSTLY = 1.5
+# For the runner-up to the smallest plan, a tenth of the temporaries is worth twice the time.
+_WEIGHT_OF_SIZE = 6.6
 # On the way to the least peak, each aim is this part of what has been reached.
 _NEXT_AIM = 1 / 8
 
@@ -62,34 +66,54 @@ class Shrinker:
 
     @functools.cached_property
     def smallest(self) -> list[Settings]:
-        """Those of distinct programs, the least temporaries first. No limit has a say in them."""
-        found = [self.usual]
-        for settings in dict.fromkeys([self.usual, *self._starts(0, ())]):
-            aim = math.inf
-            while 0 < self.size(settings) <= aim:
-                settings = self._pushed(settings, aim := _NEXT_AIM * self.size(settings), ())
-            found += [settings, *(self._with(settings, at) for at in self.changed(settings)[:2])]
-        found.sort(key=lambda each: (self.size(each), self.seconds(each)))
-        return list({self.search.best(each).program: each for each in reversed(found)}.values())[
-            ::-1
-        ]
+        """The least temporaries, and a runner-up in case the estimate errs. No limit has a say."""
+        reached = {each: self._deepest(each, ()) for each in [self.usual, *self._starts(0, ())]}
+        found = [*reached, *reached.values()]
+        for start in dict.fromkeys([self.usual, min(reached, key=lambda s: self.size(reached[s]))]):
+            if costly := self._costly(reached[start]):
+                found.append(self._deepest(start, costly))
+        first = min(found, key=self.size)
+        first = self._without_spare(first, self.size(first))
+        program = self.search.best(first).program
+        others = [each for each in found if self.search.best(each).program != program]
+        # The faster is the simpler, and so the likelier to be estimated well.
+        rank = lambda each: self.seconds(each) * self.size(each) ** _WEIGHT_OF_SIZE
+        return [first, *sorted(others, key=rank)[:1]]
 
     def eased(self, settings: Settings, aim: float) -> Settings:
-        """Without what the aim can spare. The settings must be within it."""
-        fits = lambda each: self.size(each) <= aim
-
-        def climb(at: int, steps: Sequence[Finder | None]) -> Settings:
-            ladder = [*(self._with(settings, at, each) for each in steps), settings]
-            first = ladder[bisect.bisect_left(ladder, True, hi=len(steps), key=fits)]
-            return first if self.seconds(first) <= self.seconds(settings) else settings
-
-        for at in self.changed(settings):
-            settings = climb(at, [self.usual[at]])
+        """As mild as the aim allows. The settings must be within it."""
+        settings = self._without_spare(settings, aim)
         for at in self.changed(settings):
             # From the end, since easing one way may take it off the list.
             for way in range(-len(self._at(settings, at).milder()), 0):
-                settings = climb(at, self._at(settings, at).milder()[way])
+                settings = self._mildest(settings, at, self._at(settings, at).milder()[way], aim)
         return settings
+
+    def _without_spare(self, settings: Settings, aim: float) -> Settings:
+        for at in self.changed(settings):
+            settings = self._mildest(settings, at, [None], aim)
+        return settings
+
+    def _mildest(
+        self, settings: Settings, at: int, steps: Sequence[Finder | None], aim: float
+    ) -> Settings:
+        ladder = [*(self._with(settings, at, each) for each in steps), settings]
+        fits = lambda each: self.size(each) <= aim
+        first = ladder[bisect.bisect_left(ladder, True, hi=len(steps), key=fits)]
+        return first if self.seconds(first) <= self.seconds(settings) else settings
+
+    def _deepest(self, settings: Settings, barred: Collection[int]) -> Settings:
+        aim = math.inf
+        while 0 < self.size(settings) <= aim:
+            settings = self._pushed(settings, aim := _NEXT_AIM * self.size(settings), barred)
+        return settings
+
+    def _costly(self, settings: Settings) -> list[int]:
+        """The place that takes the most time, if that is much. It may have stood in a better one's way."""
+        if self.seconds(settings) <= _COSTLY * self.seconds(self.usual):
+            return []
+        places = (at for at in self.changed(settings) if at in self._together)
+        return sorted(places, key=lambda at: self.seconds(self._with(settings, at)))[:1]
 
     def _fitting(self, aim: float, barred: Collection[int]) -> Iterator[Settings]:
         if self.size(self.usual) <= aim:
@@ -100,9 +124,12 @@ class Shrinker:
             if self.size(start) <= aim:
                 yield start
         for start in [self.usual, *starts]:
-            if best := self._shrunk(start, aim, barred):
+            own, best = {*barred}, self._shrunk(start, aim, barred)
+            if not best and (costly := self._costly(self._pushed(start, aim, barred))):
+                best = self._shrunk(start, aim, own := {*barred, *costly})
+            if best:
                 yield best
-                yield from self._rivals(start, best, aim, {*barred})
+                yield from self._rivals(start, best, aim, own)
             if best or any(self.size(each) <= aim for each in starts):
                 return
 
@@ -144,12 +171,12 @@ class Shrinker:
         if (size := self.size(settings)) <= aim:
             return settings
         version, harmless = self.search.best(settings), None
-        for finder in self._at(settings, at).stronger(version.jaxpr, self.estimate(settings), aim):
+        for finder in self._at(settings, at).stronger(self.search.jaxpr, self.estimate(settings), aim):
             new = self._with(settings, at, finder)
             if self.size(new) < _HELPS * size:
                 return self._pushed_at(new, at, aim)
             acts = self.search.best(new).program != version.program
-            if acts and at in self._together and self.size(new) <= _HARMLESS * size:
+            if acts and finder.resort and self.size(new) <= _HARMLESS * size:
                 harmless = harmless or new
         return self._pushed_at(harmless, at, aim) if harmless else settings
 

@@ -48,7 +48,8 @@ class Finder(abc.ABC):
     Attributes:
         is_quick: Whether it may be asked about several versions of a program, or only about the best.
         resort: When a limit adds its stronger settings to those of others, the lowest first. With
-            `None` they are tried alone, and others are added to them only if nothing else fits.
+            `None` they are tried alone, and others are added to them only if nothing else fits. From 1
+            on, one that gains nothing alone is kept for the sake of the others.
     """
 
     is_quick: ClassVar[bool] = True
@@ -76,7 +77,10 @@ class Finder(abc.ABC):
         return ()
 
     def stronger(self, jaxpr: ClosedJaxpr, estimate: Estimate, aim: float) -> Iterable["Finder"]:
-        """Settings that may take a program's temporaries down towards `aim`, the likeliest first."""
+        """Settings that may take the temporaries of `estimate` down towards `aim`, the likeliest first.
+
+        `jaxpr` is the step before any rewrite.
+        """
         return ()
 
     def milder(self) -> Sequence[Sequence["Finder"]]:
