@@ -5,7 +5,9 @@ import itertools
 import json
 import re
 import sys
+import tempfile
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -22,7 +24,7 @@ from jaxfuse._jax import meeting
 from jaxfuse.cost.compiled import read_figures
 from jaxfuse.kernels import agreement, probe
 from jaxfuse.kernels.mosaic import Mosaic
-from jaxfuse.planner import capacity
+from jaxfuse.planner import cache, capacity
 from jaxfuse.tolerance import first_difference
 from jaxfuse.tuning import tune
 
@@ -68,6 +70,31 @@ def limited(mesh):
         "peaks": [read_figures(each.lower(*args).compile()).peak_bytes for each in steps],
         "text": hashlib.sha256(fused.lower(*args).as_text().encode()).hexdigest(),
     }
+
+
+def cached_in_one(mesh, process):
+    """Process 0 has a plan on its disk that the search wouldn't choose. Returns how each is tiled."""
+    step = jax.grad(lambda w, x: jnp.sin(x @ w).sum())
+    args = (
+        place(np.ones((4, 64), "float32"), mesh),
+        place(np.ones((64, 4), "float32"), mesh, P("d")),
+    )
+    forced = jaxfuse.fuse(step, passes=[jaxfuse.TileRows(4)])._prepared_for(args).rewritten.plan
+    read = cache.PlanCache.read
+
+    def read_what_one_has(self):
+        if process == 0:
+            self.write(cache.Entry(forced))
+        return read(self)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(jaxfuse._jax, "compilation_cache_folder", lambda: Path(folder)),
+        mock.patch.object(cache.PlanCache, "read", read_what_one_has),
+    ):
+        fused = jaxfuse.fuse(step, strict=True)
+        difference = first_difference(fused(*args), jax.jit(step)(*args))
+        return {"difference": difference, "loops": str(fused.trace(*args).jaxpr).count("scan[")}
 
 
 def smallest_device():
@@ -176,6 +203,7 @@ def main(port, process):
     errors = [row.error for row in tuned.rows if row.error]
     found = {"runs": runs, "tuned": repr(tuned.passes), "errors": errors}
     found |= {"limited": limited(mesh), "allocator": smallest_device()}
+    found |= {"cached in one": cached_in_one(mesh, process)}
     found |= {"one fails": one_fails_to_compile(mesh, process), "alone": lowered_alone(process)}
     print(json.dumps(found | {"kernels": verdicts(process)}), flush=True)
     jax.distributed.shutdown()

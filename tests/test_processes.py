@@ -58,6 +58,10 @@ def test_a_limit_gives_both_one_program_that_fits_and_matches_jit(results):
     assert first["peaks"][0] > 2**20 >= first["peaks"][1]
 
 
+def test_both_take_the_plan_that_one_has_cached(results):
+    assert [result["cached in one"] for result in results] == [{"difference": None, "loops": 1}] * 2
+
+
 def test_both_go_by_the_smallest_device(results):
     assert [result["allocator"] for result in results] == [8000, 8000]
 

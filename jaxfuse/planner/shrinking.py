@@ -171,7 +171,9 @@ class Shrinker:
         if (size := self.size(settings)) <= aim:
             return settings
         version, harmless = self.search.best(settings), None
-        for finder in self._at(settings, at).stronger(self.search.jaxpr, self.estimate(settings), aim):
+        for finder in self._at(settings, at).stronger(
+            self.search.jaxpr, self.estimate(settings), aim
+        ):
             new = self._with(settings, at, finder)
             if self.size(new) < _HELPS * size:
                 return self._pushed_at(new, at, aim)
