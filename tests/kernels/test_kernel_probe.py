@@ -15,7 +15,7 @@ from jaxfuse.cost import offline
 from jaxfuse.kernels import probe
 from jaxfuse.kernels.build import Unsupported, backends
 from jaxfuse.kernels.generate import run_group
-from jaxfuse.passes import fuse_elementwise
+from jaxfuse.transforms import fuse_elementwise
 
 KERNEL = "elementwise_kernel"
 

@@ -11,13 +11,16 @@ from jaxfuse import _jax
 from jaxfuse.analysis.axes import Axis, AxisWalk, Spread
 from jaxfuse.analysis.tile_loops import TileLoop, loop_around
 from jaxfuse.cost.timeline import Timeline
-from jaxfuse.ir import Graph, nbytes, primitives
+from jaxfuse.ir import Graph, bodies, nbytes, primitives
+from jaxfuse.ir.axis_rules import Partial
 
 # Each dimension that is tried costs a walk over the program.
 _MOST_SHAPES = 6
 _MOST_DIMENSIONS = 12
 # The core of a loop spans the values that are at least this part of its largest.
 _CORE_FRACTION = 4
+# Each tile reads and writes a total. One that is so many times its operands is better made once.
+_LARGE_TOTAL = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +38,8 @@ class Candidate:
         starts = [i for i in (graph.producer[var], *graph.consumers(var)) if i in spread.rules]
         loop = TileLoop.of(graph, rows, {})
         if starts:
-            loop = _without_narrowing(loop_around(graph, rows, spread.rules, starts[0]))
+            loop = loop_around(graph, rows, spread.rules, starts[0])
+            loop = _without_large_totals(_without_narrowing(loop))
         return Candidate((var, axis), spread, loop)
 
     def core(self) -> "Candidate":
@@ -110,4 +114,15 @@ def _without_narrowing(loop: TileLoop) -> TileLoop:
             and nbytes(eqn.outvars[0]) <= sum(map(nbytes, rows))
         ):
             members.remove(index)
+    return loop.restricted_to(members)
+
+
+def _without_large_totals(loop: TileLoop) -> TileLoop:
+    """Leaves outside a sum that is far larger than the rows that it is of, as an embedding's gradient is."""
+    graph, members = loop.graph, set(loop.rules)
+    for var in (var for var, part in loop.outputs.items() if isinstance(part, Partial)):
+        eqn, rule = graph.eqns[index := graph.producer[var]], loop.rules[index]
+        rows = (atom for atom, part in zip(eqn.invars, rule.operands) if isinstance(part, int))
+        if not bodies(eqn) and _LARGE_TOTAL * sum(map(nbytes, rows)) < nbytes(var):
+            members.discard(index)
     return loop.restricted_to(members)
