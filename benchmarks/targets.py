@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxfuse
-from benchmarks import cpu_record, families, images, never_worse, processes, workloads
+from benchmarks import cpu_record, families, images, never_worse, processes, starts, workloads
 from benchmarks.measure import MIB, compared, entrant, figures, fuse, h100s, jit, timed
 from jaxfuse.cost.compiled import read_figures
 from jaxfuse.cost.work import total_flops
@@ -170,6 +170,9 @@ def nnx_small():
 @benchmark
 def two_processes():
     yield from processes.launch()
+
+
+benchmark(starts.second_start)
 
 
 @benchmark

@@ -46,8 +46,8 @@ def applied(monkeypatch):
     """The names of all that reports a rewrite during the test."""
     names, rewrite = set(), Programs._rewrite
 
-    def recording(*args):
-        prepared = rewrite(*args)
+    def recording(*args, **kwargs):
+        prepared = rewrite(*args, **kwargs)
         names.update(prepared.rewritten.passes_that("applied"))
         return prepared
 

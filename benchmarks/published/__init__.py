@@ -10,13 +10,14 @@ from benchmarks import workloads
 from benchmarks.against_experts import chosen_peak, teraflops
 from benchmarks.measure import MIB, Result, compared, entrant, figures, fuse, h100s, jit, timed
 from benchmarks.published.models import MODELS
-from benchmarks.targets import AS_FAST, AS_SMALL, BENCHMARKS, benchmark, memory, shapes_of
+from benchmarks.targets import AS_FAST, AS_SMALL, BENCHMARKS, memory, shapes_of
 from jaxfuse.cost.compiled import read_figures
 from jaxfuse.tolerance import first_difference, jitter
 
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
 # An H100 gets so many times the batch.
 LARGER = 16
+LANGUAGE_MODELS = "gpt2", "llama", "bert"
 
 
 def training(name, **options):
@@ -63,26 +64,22 @@ def on_a_cpu(name):
         difference = first_difference(results(compiled, state), expected, jittered)
         differs = int(bool(difference))
         yield Result(f"{label}: {difference or 'differences'}", 0, differs, differs, "<= 0")
-        entrants = entrant(plain, state, batch), entrant(compiled, state, batch)
-        yield timed(*entrants, speed, rounds=7, calls=1, figure=f"{label}: ms")
+        yield raced(plain, compiled, speed, f"{label}: ms")
+
+    def raced(first, second, speed, figure):
+        entrants = entrant(first, state, batch), entrant(second, state, batch)
+        return timed(*entrants, speed, 2 if name in LANGUAGE_MODELS else 7, 1, figure)
 
     yield from checked("default", ours, AS_FAST)
-    peak = "<= 0.9x" if name in ("gpt2", "llama", "bert") else AS_SMALL
-    yield from memory(before := read_figures(plain), read_figures(ours), peak=peak)
+    yield from memory(before := read_figures(plain), read_figures(ours), peak=AS_SMALL)
+    if name in LANGUAGE_MODELS:
+        forced = fuse(step, passes=[jaxfuse.TileRows(4)]).lower(state, batch).compile()
+        yield raced(forced, ours, AS_FAST, "to TileRows(4): ms")
+        sizes = memory(read_figures(forced), read_figures(ours), peak=AS_SMALL)
+        yield from (each.of("to TileRows(4)") for each in sizes)
+        return  # Their gradients alone take over a quarter of the temporaries.
     limited = yield from under_limits(step, (state, batch), before)
     yield from checked("limit", limited.lower(state, batch).compile(), ">= 0x")  # No target.
-
-
-@benchmark
-def published_at_real_widths():
-    for name in ("gpt2", "llama", "bert"):
-        step, *args = training(name, wide=True)
-        ours = fuse(step)
-        programs = [each.lower(*args).compile() for each in (jit(step), ours)]
-        yield from (each.of(name) for each in memory(*map(read_figures, programs), peak=AS_SMALL))
-        if ours._prepared_for(tuple(args)).rewritten.passes_that("applied") != ["donate"]:
-            entrants = (entrant(each, *args) for each in programs)
-            yield timed(*entrants, AS_FAST, rounds=2, calls=1).of(name)
 
 
 def for_an_h100(name):

@@ -1,8 +1,8 @@
 """Models from published packages, unchanged, with random weights. They need the extra `published`.
 
 Each builder returns `(loss, params, statistics, batch)`, with
-`loss(params, statistics, batch, key) -> (value, statistics)`. With `wide`, a language model has
-its real width and vocabulary, and two layers.
+`loss(params, statistics, batch, key) -> (value, statistics)`. A language model has its real
+width and vocabulary, two layers, and 2,048 tokens.
 """
 
 import os
@@ -33,36 +33,22 @@ def _next_token(model, params, tokens):
     return loss, params, (), tokens
 
 
-def gpt2(wide=False):
+def gpt2():
     """A decoder, with dropout and a tied head."""
-    size = {"n_embd": 128, "n_layer": 4, "n_head": 4, "n_positions": 256, "vocab_size": 16384}
-    size, shape = ({"n_layer": 2}, (2, 1024)) if wide else (size, (8, 256))
-    model = _from_transformers("FlaxGPT2LMHeadModel", "GPT2Config", **size)
-    return _next_token(*model, integers(0, 16384, *shape))
+    model = _from_transformers("FlaxGPT2LMHeadModel", "GPT2Config", n_layer=2)
+    return _next_token(*model, integers(0, 50257, 2, 1024))
 
 
-_LAYERS = {
-    "hidden_size": 128,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "intermediate_size": 512,
-}
-# Two layers of a Llama that is 2,048 wide, as TinyLlama is.
-_TINY_LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 2}
-
-
-def llama(wide=False):
-    """A decoder, on a single sequence."""
-    size = _LAYERS | {"max_position_embeddings": 1024, "vocab_size": 16384}
-    size, length = (_TINY_LLAMA, 2048) if wide else (size, 1024)
+def llama():
+    """A decoder as wide as TinyLlama, on a single sequence."""
+    size = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 2}
     model = _from_transformers("FlaxLlamaForCausalLM", "LlamaConfig", **size)
-    return _next_token(*model, integers(0, 16384, 1, length))
+    return _next_token(*model, integers(0, 32000, 1, 2048))
 
 
-def bert(wide=False):
+def bert():
     """An encoder, with dropout and padding."""
-    size = {"num_hidden_layers": 2} if wide else _LAYERS | {"vocab_size": 16384}
-    model, params = _from_transformers("FlaxBertForMaskedLM", "BertConfig", **size)
+    model, params = _from_transformers("FlaxBertForMaskedLM", "BertConfig", num_hidden_layers=2)
 
     def loss(params, statistics, batch, key):
         tokens, labels = batch
@@ -71,12 +57,13 @@ def bert(wide=False):
         losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1]))
         return (losses * hidden).sum() / hidden.sum(), statistics
 
-    return loss, params, (), (integers(0, 16384, 16, 128), integers(1, 16384, 16, 128))
+    return loss, params, (), (integers(0, 30522, 16, 128), integers(1, 30522, 16, 128))
 
 
 def vit():
     """A vision transformer."""
-    size = _LAYERS | {"image_size": 112, "patch_size": 8, "num_labels": 100}
+    size = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
+    size |= {"intermediate_size": 512, "image_size": 112, "patch_size": 8, "num_labels": 100}
     model, params = _from_transformers("FlaxViTForImageClassification", "ViTConfig", **size)
 
     def loss(params, statistics, batch, key):

@@ -1,1 +1,1 @@
-"""What a jaxpr says: what is pure, what is known, how axes flow, and how values are sharded."""
+"""What a jaxpr says: what is pure, what is known, where an axis leads, and how values are sharded."""

@@ -38,7 +38,7 @@ class LoopCost:
     def mesh_axes(self) -> tuple[AxisName, ...]:
         """Those that split the rows. Then the loop's first tiles are the shards."""
         eqns = self.loop.graph.eqns
-        axes = [each for index, flow in self.loop.steps for each in tiled_axes(eqns[index], flow)]
+        axes = [each for index, rule in self.loop.steps for each in tiled_axes(eqns[index], rule)]
         split = [(var, own) for var, axis in axes if (own := self.shardings.along(var, axis))]
         own = max(split, key=lambda each: size(each[0]))[1] if split else ()
         specs = (self.shardings[var] for var in self.loop.arguments if own and self.gathers)
@@ -109,14 +109,14 @@ class LoopCost:
     def _repeated_traffic(self) -> float:
         """The collectives on those values, which don't shrink with the tile."""
         sent = 0.0
-        for index, flow in self.loop.steps if self.shardings else ():
+        for index, rule in self.loop.steps if self.shardings else ():
             eqn = self.loop.graph.eqns[index]
             if plan := partition(eqn, self.shardings):
-                for atom, part, spec in zip(eqn.invars, flow.operands, plan.operands):
+                for atom, part, spec in zip(eqn.invars, rule.operands, plan.operands):
                     if part is None:
                         _, times = resharding(self.shardings[atom], spec, self.shardings)
                         sent += times * self._bytes(atom)
-                if plan.summed and isinstance(flow.results[0], Partial):
+                if plan.summed and isinstance(rule.results[0], Partial):
                     sent += 2 * nbytes(eqn.outvars[0])
         return sent
 

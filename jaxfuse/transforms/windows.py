@@ -28,7 +28,7 @@ class Window:
 def in_window(
     eqn: JaxprEqn, window: Window, operands: Sequence[Any], params: Mapping[str, Any]
 ) -> Any:
-    """The window's part of the result, for a positional flow. `params` are resized already."""
+    """The window's part of the result, for a positional rule. `params` are resized already."""
     rules: dict[str, Callable[..., Any]] = {"iota": _count, "random_bits": _draw, "gather": _pick}
     return rules.get(eqn.primitive.name, _place)(eqn, window, *operands, **params)
 

@@ -31,14 +31,14 @@ class Chain:
     Attributes:
         positions: The equations, in order.
         shape: The shape of each elementwise result.
-        stage: Chains of one stage don't depend on each other.
+        phase: Chains of one phase don't depend on each other.
         translation: What the equations compute, read and write.
         dying: The operands that nothing has to read after the chain.
     """
 
     positions: tuple[int, ...]
     shape: Shape
-    stage: tuple[int, ...]
+    phase: tuple[int, ...]
     translation: Translation
     dying: frozenset[Var]
 
@@ -83,10 +83,10 @@ def find_chains(graph: Graph, lacking: Collection[str]) -> list[Chain]:
         pieces = _cut(graph, component)
         for piece in pieces:
             translation, inside = translate(graph, piece, shape, shapes), set(piece)
-            stage = (level,) if len(pieces) == 1 else (level, piece[0])
+            phase = (level,) if len(pieces) == 1 else (level, piece[0])
             dense = (var for var, _ in translation.operands if var.aval.shape == shape)
             dying = frozenset(var for var in dense if dies(var, inside, level))
-            chains.append(Chain(tuple(piece), shape, stage, translation, dying))
+            chains.append(Chain(tuple(piece), shape, phase, translation, dying))
     return chains
 
 

@@ -144,7 +144,7 @@ def _alike(graph: Graph, placed: Iterable[_Placed], target: Target) -> list[list
 
     found: dict[Hashable, list[_Placed]] = defaultdict(list)
     for chain, placement in placed:
-        found[chain.stage, chain.translation.formula, placement.mesh].append((chain, placement))
+        found[chain.phase, chain.translation.formula, placement.mesh].append((chain, placement))
     return [sorted(alike, key=order) for alike in found.values()]
 
 

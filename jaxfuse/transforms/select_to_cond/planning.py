@@ -131,25 +131,25 @@ class _Finder:
 
     def _paying_regions(self, outcomes: Outcomes) -> tuple[list[Region], Obstacle | None]:
         budget = max(self._budget, _SEARCH_BUDGET_PER_MEMBER * len(outcomes.members))
-        stages = outcomes.stages(budget)
+        phases = outcomes.phases(budget)
         first_reason = None
         # A region that stays behind keeps its operands alive, so the others then skip less.
-        while stages:
-            regions = outcomes.regions(stages)
+        while phases:
+            regions = outcomes.regions(phases)
             paying = []
-            for stage, region in zip(stages, regions):
+            for phase, region in zip(phases, regions):
                 skipped = [index for side in region.sides for index in side.skipped]
                 reason = self._why_not(skipped, region.outputs)
                 first_reason = first_reason or reason
                 if skipped and not reason:
-                    paying.append(stage)
-            if len(paying) == len(stages):
+                    paying.append(phase)
+            if len(paying) == len(phases):
                 if self._breaks_a_tie(regions, outcomes):
                     return [], Obstacle.TIE
                 reason = None if self._forced else self._why_too_much_repeats(regions, outcomes)
                 return ([], reason) if reason else (regions, None)
-            stages = paying
-            outcomes.restrict([index for stage in stages for index in stage])
+            phases = paying
+            outcomes.restrict([index for phase in phases for index in phase])
         return [], first_reason
 
     def _breaks_a_tie(self, regions: list[Region], outcomes: Outcomes) -> bool:

@@ -106,22 +106,22 @@ class Outcomes:
         """The real work that one value of the predicate or the other makes needless."""
         return [i for i in sorted(self.members) if self._skips(0, i) or self._skips(1, i)]
 
-    def stages(self, budget: int) -> list[list[int]]:
+    def phases(self, budget: int) -> list[list[int]]:
         """Splits the folding equations wherever a path leaves the members and comes back.
 
         After `budget` equations on such paths, it assumes that one does come back.
         """
         graph, members = self._graph, self.members
-        stage: dict[int, int] = {}
+        phase: dict[int, int] = {}
         pending, queued, last = sorted(members), set(members), max(members)
         floor = latest = spent = 0
         while pending:
             index = heapq.heappop(pending)
             inside = index in members
-            before = (i for i in graph.predecessors[index] if i in stage)
-            reached = (stage[i] + (inside and i not in members) for i in before)
-            stage[index] = max(floor, max(reached, default=0))
-            latest = max(latest, stage[index])
+            before = (i for i in graph.predecessors[index] if i in phase)
+            reached = (phase[i] + (inside and i not in members) for i in before)
+            phase[index] = max(floor, max(reached, default=0))
+            latest = max(latest, phase[index])
             spent += not inside
             if spent > budget:
                 pending = sorted(i for i in pending if i in members)
@@ -133,12 +133,12 @@ class Outcomes:
                     heapq.heappush(pending, reader)
         grouped = defaultdict(list)
         for index in sorted(self.folding):
-            grouped[stage[index]].append(index)
+            grouped[phase[index]].append(index)
         return [grouped[number] for number in sorted(grouped)]
 
-    def regions(self, stages: list[list[int]]) -> list[Region]:
+    def regions(self, phases: list[list[int]]) -> list[Region]:
         graph, pred = self._graph, self._predicate.copies[0]
-        groups = [self._with_unread_ancestors(stage) for stage in stages]
+        groups = [self._with_unread_ancestors(phase) for phase in phases]
         shared = {var for group in groups for var in graph.inputs_of(group)}
 
         def escapes(var: Var) -> bool:
@@ -146,18 +146,18 @@ class Outcomes:
             return read_outside or var in shared or var in graph.returned
 
         regions = []
-        for stage, members in zip(stages, groups):
-            outputs = tuple(var for i in stage for var in graph.eqns[i].outvars if escapes(var))
+        for phase, members in zip(phases, groups):
+            outputs = tuple(var for i in phase for var in graph.eqns[i].outvars if escapes(var))
             sides = tuple(self._side(value, members, outputs) for value in (0, 1))
-            regions.append(Region(pred, tuple(stage), members, outputs, sides))
+            regions.append(Region(pred, tuple(phase), members, outputs, sides))
         return regions
 
-    def _with_unread_ancestors(self, stage: list[int]) -> tuple[int, ...]:
+    def _with_unread_ancestors(self, phase: list[int]) -> tuple[int, ...]:
         def unread_sources(index: int) -> Iterator[int]:
             sources = self._graph.producers(self._graph.eqns[index].invars)
             return (i for i in sources if i in self.members and i not in self.folding)
 
-        return tuple(sorted(reachable(stage, unread_sources)))
+        return tuple(sorted(reachable(phase, unread_sources)))
 
     def _side(self, value: int, members: tuple[int, ...], outputs: tuple[Var, ...]) -> Side:
         graph, folds = self._graph, self._folds[value]

@@ -54,14 +54,14 @@ def _is_plain_cond(eqn: JaxprEqn) -> bool:
 def _cond(
     graph: Graph, region: Region, nested: bool, target: Target, pred: Any, *args: Any
 ) -> Sequence[Any]:
-    def effort(side: Side) -> tuple[float, int]:
+    def work_of(side: Side) -> tuple[float, int]:
         work = sum(unfused_seconds(graph.eqns[index], target) for index in side.steps)
         return work, len(side.steps) - len(side.forwarded)
 
     idle, busy = region.sides
     pred = jnp.reshape(pred, ())
     # XLA copies what a branch hands on unchanged, unless that is branch 0.
-    if effort(busy) < effort(idle):
+    if work_of(busy) < work_of(idle):
         pred, idle, busy = ~pred, busy, idle
     branches = [partial(_run_side, graph, region, side) for side in (idle, busy)]
     if nested:
