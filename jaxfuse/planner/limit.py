@@ -121,27 +121,31 @@ class Fitter:
         while len(self._tries) < most:
             best = self._best_within(limit)
             is_loud = best is not None and self._sends_more(best)
-            barred = self._shrinker.changed(best)[-1:] if best and is_loud else ()
+            barred = self._shrinker.changed(best)[-1:] if best and self._surprises(best) else ()
             if (aim := self._next_aim(limit)) <= 0:
                 return
             if best and not is_loud and aim * _FASTER <= self._shrinker.size(best):
                 return
             new = self._shrinker.fastest(aim, barred)
-            if (
-                not new
-                or self._result(new)
-                or (best and not is_loud and not self._is_faster(new, best))
-            ):
+            if not new or self._result(new):
+                return
+            if best and not is_loud and not self._is_faster(new, best):
                 return
             self._try(new)
 
     def _next_aim(self, limit: int) -> float:
-        """It goes by the smallest plan that was too large, or else by the largest that fitted."""
-        size = self._shrinker.size
-        if missed := [each for each in self._tried if self._peak(each) > limit]:
-            aim = min(self._aim(each, limit) for each in missed)
-        elif self._tried:
-            aim = self._aim(max(self._tried, key=size), limit)
+        """It goes by the smallest plan that was too large, and by the largest that fitted."""
+        size, peak = self._shrinker.size, self._peak
+        missed = [each for each in self._tried if peak(each) > limit]
+        fitted = max((each for each in self._tried if peak(each) <= limit), key=size, default=None)
+        if missed:
+            nearest = min(missed, key=lambda each: self._aim(each, limit))
+            aim = self._aim(nearest, limit)
+            if fitted and size(fitted) < size(nearest):  # The error shrinks from one to the other.
+                share = (limit - peak(fitted)) / (peak(nearest) - peak(fitted))
+                aim = max(aim, size(fitted) + share * (size(nearest) - size(fitted)))
+        elif fitted:
+            aim = self._aim(fitted, limit)
         else:
             aim = limit - self._shrinker.estimate(self._usual).held_bytes
         return aim * (1 - _MARGIN)
@@ -187,6 +191,11 @@ class Fitter:
         own, usual = self._result(settings), self._result(self._usual)
         both = isinstance(own, Measured) and isinstance(usual, Measured)
         return both and own.sent > _TRAFFIC * usual.sent  # type: ignore[union-attr]
+
+    def _surprises(self, settings: Settings) -> bool:
+        """Whether it sends more than the usual program, and the estimate doesn't know."""
+        own, usual = (self._shrinker.estimate(each).bytes_sent for each in (settings, self._usual))
+        return self._sends_more(settings) and own <= _TRAFFIC * usual
 
     def _chosen(self, settings: Settings, outcome: str) -> Fit:
         found, usual = self._result(settings), self._result(self._usual)
