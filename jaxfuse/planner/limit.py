@@ -21,9 +21,11 @@ _FINALISTS = 2
 # An aim stays this part below what would just fit.
 _MARGIN = 0.03
 # The usual program is compiled only if its temporaries are estimated within so many times the aim.
-_NEAR = 2
-# If it sends anything, it is the measure of that too, up to so many times the limit.
-_HOPELESS = 4
+# Where nobody asked for a limit, it gets the benefit of more doubt.
+_NEAR, _NEAR_UNASKED = 1.25, 2
+# A miss may be due to one value. So before a plan that takes so many times as long, the next that
+# is estimated at this part of the size gets a try.
+_LEAP, _NEXT_SIZE = 1.2, 0.95
 # A plan that sends more than this part of the usual bytes is a last resort.
 _TRAFFIC = 1.1
 # Peaks within this part of the least are equal, and the fastest wins.
@@ -76,13 +78,15 @@ class Fitter:
         self._tried: list[Settings] = []
         self._progress: tqdm | None = None
 
-    def fits_as_it_is(self, limit: int) -> bool:
-        return self._is_near(limit) and self._peak(self._usual) <= limit
+    def fits_as_it_is(self, limit: int, near: float = _NEAR_UNASKED) -> bool:
+        usual = self._shrinker.estimate(self._usual)
+        is_near = usual.held_bytes + usual.temporary_bytes / near <= limit
+        return is_near and self._peak(self._usual) <= limit
 
     def within(self, limit: int, last_resort: int = 0) -> Fit:
         """The fastest plan found within `limit`, or else within `last_resort`."""
         with self._showing(f"in {format_bytes(limit)}"):
-            if self.fits_as_it_is(limit):
+            if self.fits_as_it_is(limit, _NEAR):
                 return self._chosen(self._usual, f"fits in {format_bytes(limit)}")
             self._guided(limit, MOST_COMPILATIONS - _FINALISTS)
             if not self._best_within(limit):
@@ -110,16 +114,13 @@ class Fitter:
         self._progress = tqdm(desc=title, unit="try", delay=_PROGRESS_AFTER_SECONDS, leave=False)
         return self._progress
 
-    def _is_near(self, limit: int) -> bool:
-        usual = self._shrinker.estimate(self._usual)
-        if usual.bytes_sent:
-            return usual.peak_bytes <= _HOPELESS * limit
-        return usual.held_bytes + usual.temporary_bytes / _NEAR <= limit
-
     def _guided(self, limit: int, most: int) -> None:
         """Compiles the likeliest plan, until one fits that no other is expected to beat."""
         while len(self._tries) < most:
             best = self._best_within(limit)
+            if best and self._surprises(best) and not self._result(self._usual):
+                self._try(self._usual)  # It may send as much, unknown to the estimate.
+                continue
             is_loud = best is not None and self._sends_more(best)
             barred = self._shrinker.changed(best)[-1:] if best and self._surprises(best) else ()
             if (aim := self._next_aim(limit)) <= 0:
@@ -127,11 +128,22 @@ class Fitter:
             if best and not is_loud and aim * _FASTER <= self._shrinker.size(best):
                 return
             new = self._shrinker.fastest(aim, barred)
+            new = new if best else self._before_leaping(new)
             if not new or self._result(new):
                 return
             if best and not is_loud and not self._is_faster(new, best):
                 return
             self._try(new)
+
+    def _before_leaping(self, safe: Settings | None) -> Settings | None:
+        shrinker = self._shrinker
+        if len(self._tried) != 1 or self._tried[0] == self._usual:
+            return safe
+        if safe and shrinker.seconds(safe) <= _LEAP * shrinker.seconds(self._tried[0]):
+            return safe
+        near = shrinker.fastest(_NEXT_SIZE * shrinker.size(self._tried[0]))
+        is_leap = near and (not safe or shrinker.seconds(safe) > _LEAP * shrinker.seconds(near))
+        return near if is_leap else safe
 
     def _next_aim(self, limit: int) -> float:
         """It goes by the smallest plan that was too large, and by the largest that fitted."""
@@ -188,9 +200,13 @@ class Fitter:
         return found.peak if isinstance(found := self._try(settings), Measured) else float("inf")
 
     def _sends_more(self, settings: Settings) -> bool:
-        own, usual = self._result(settings), self._result(self._usual)
-        both = isinstance(own, Measured) and isinstance(usual, Measured)
-        return both and own.sent > _TRAFFIC * usual.sent  # type: ignore[union-attr]
+        own = self._result(settings)
+        return isinstance(own, Measured) and own.sent > _TRAFFIC * self._usually_sent()
+
+    def _usually_sent(self) -> float:
+        if isinstance(usual := self._result(self._usual), Measured):
+            return usual.sent
+        return self._shrinker.estimate(self._usual).bytes_sent
 
     def _surprises(self, settings: Settings) -> bool:
         """Whether it sends more than the usual program, and the estimate doesn't know."""
@@ -217,8 +233,8 @@ class Fitter:
         )
         refusals = (each.message for each in self._tries.values() if isinstance(each, Refusal))
         notes = [f"the compiler refused a candidate as too large: {each}" for each in refusals]
-        if isinstance(usual, Measured) and self._sends_more(settings):
-            sent = f"{format_bytes(found.sent)} in place of {format_bytes(usual.sent)}"
+        if self._sends_more(settings):
+            sent = f"{format_bytes(found.sent)} in place of {format_bytes(self._usually_sent())}"
             notes.append(f"nothing that sends less fits: each device sends {sent}")
         findings = [Finding("applied", message), *(Finding("declined", each) for each in notes)]
         return self._fit(settings, findings)
