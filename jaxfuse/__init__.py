@@ -19,6 +19,7 @@ from jaxfuse.passes import (
     SafeWhere,
     SelectToCond,
     SinkIntoLoops,
+    SkipMasked,
     TileRows,
     default_passes,
 )
@@ -44,6 +45,7 @@ __all__ = [
     "SafeWhere",
     "SelectToCond",
     "SinkIntoLoops",
+    "SkipMasked",
     "TileRows",
     "conditional_block",
     "default_passes",

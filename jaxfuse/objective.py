@@ -1,13 +1,14 @@
 """Every judgement of what is worth what. The rewrites hold none."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from jax.extend.core import ClosedJaxpr
 
 from jaxfuse.context import Context, estimate_in, target_of
 from jaxfuse.cost import Estimate, estimate
+from jaxfuse.cost.skipping import SkipCost
 
 T = TypeVar("T")
 # What an action must gain. Skipping work gains time, and is allowed more memory.
@@ -25,6 +26,10 @@ _SLOWDOWN = 0.03
 _SHARE_SAVED, BYTES_SAVED = 0.2, 32 << 20
 # Halving a large peak is worth 7% of the time. A peak far under these bytes is worth nothing.
 _WEIGHT_OF_MEMORY, _SMALL_PEAK = 0.1, 128 << 20
+# A mask is taken to keep this share of the rows. If it keeps all, the step may take that part more time,
+# and otherwise must gain as much, and the time of so many branches.
+_USUALLY_KEPT, _IF_ALL_KEPT, _LEAST_BRANCHES = 1 / 3, 0.05, 10
+_FEW_KEPT = 0.5
 # Scores within this part are equal.
 _TIE = 0.005
 
@@ -59,6 +64,37 @@ class Objective:
         """Of two programs that are allowed, the one with the lower score is the better."""
         return seconds * (peak + _SMALL_PEAK) ** _WEIGHT_OF_MEMORY
 
+    def may_redo_kept_rows(self, kept: float | None) -> bool:
+        """Whether a mask keeps so few that computing them twice beats storing them."""
+        return kept is not None and kept <= _FEW_KEPT
+
+    def tiles_for_skipping(
+        self,
+        cost: SkipCost,
+        counts: Sequence[int],
+        kept: float | None,
+        share: float,
+        is_limited: bool,
+    ) -> tuple[int, str | None]:
+        """The best count, and why not to skip even so.
+
+        Args:
+            kept: The share of the rows that the mask keeps at most, if that is known.
+            share: The share of the step's time that all masks have a say in.
+        """
+        plain, usual = cost.plain_seconds, _USUALLY_KEPT if kept is None else kept
+        most = math.inf if is_limited else plain * (1 + _IF_ALL_KEPT / min(share or 1, 1))
+        safe = [n for n in counts if cost.seconds(n, 1 if kept is None else kept) <= most]
+        holding = lambda n: self.target.seconds_to_hold(cost.tile_bytes(n))
+        tiles = min(safe or counts, key=lambda n: cost.seconds(n, usual) + holding(n))
+        saved = plain - cost.seconds(tiles, usual)
+        if (
+            saved < _LEAST_BRANCHES * self.target.branch_seconds
+            or saved * share < _IF_ALL_KEPT * plain
+        ):
+            return tiles, "would save too little time"
+        return tiles, None if safe else "would cost too much time if every row is kept"
+
     def objection(self, aim: Aim, before: Estimate, after: Estimate, skips: bool) -> str | None:
         """Why not to take an action, as the rest of a sentence. `skips` is of the whole program."""
         growth = _GROWTH_IF_SKIPPING if skips else GROWTH
@@ -69,6 +105,8 @@ class Objective:
             return f"would raise peak memory by more than {growth:.0%}"
         if _exceeds(after.open_seconds, before.open_seconds):
             return "would add work to a loop of unknown length"
+        if aim == "skipping" and after.bytes_sent > (1 + GROWTH) * before.bytes_sent:
+            return "would send more bytes between the devices"
         if aim != "memory":
             return "would save no time" if _exceeds(after.seconds, before.seconds) else None
         saved = before.temporary_bytes - after.temporary_bytes

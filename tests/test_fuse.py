@@ -51,7 +51,8 @@ def layer(w, x):
 def test_exports_only_the_documented_names():
     expected = """BatchRepeats ChainUpdates CoalesceCollectives Context FoldScatters FuseElementwise
         JaxfuseError JaxfuseWarning MemoryLimitError Pass ReleaseBuffers Report SafeWhere SelectToCond
-        SinkIntoLoops TileRows conditional_block default_passes filter_fuse fuse offline_devices tune"""
+        SinkIntoLoops SkipMasked TileRows conditional_block default_passes filter_fuse fuse
+        offline_devices tune"""
     assert sorted(jaxfuse.__all__) == expected.split()
 
 

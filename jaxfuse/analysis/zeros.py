@@ -2,7 +2,8 @@
 
 Floats don't obey `0 * x == 0`: programs test for NaN that way, and a custom derivative of `x` still
 runs. So a zero discards the other factor only if it is *assumed*, which is to say that a predicate
-made it. A zero that is there either way discards nothing, and `0 / x` is never known.
+made it. A zero that is there either way discards nothing, and `0 / x` is known only to a caller
+for whom `x` is discarded work, and who says that a zero `divides`.
 """
 
 import dataclasses
@@ -123,15 +124,15 @@ def known_choice(eqn: JaxprEqn, *known: Constants) -> int | None:
 
 
 def find_constants(
-    jaxpr: ClosedJaxpr, assumed: Constants, given: Constants | None = None
+    jaxpr: ClosedJaxpr, assumed: Constants, given: Constants | None = None, divides: bool = False
 ) -> dict[Var, Any]:
     """The variables that hold one known value throughout, if the `assumed` and `given` ones do."""
     constants, known = dict(given or {}), dict(assumed)
     for eqn in jaxpr.eqns:
-        fold = _fold(eqn, constants, known)
+        fold = fold_of(eqn, constants, known, divides)
         # Other devices may not hold the same zeros.
         if isinstance(fold, Filled) and purity.is_pure_and_local(eqn):
-            regardless = not known or isinstance(_fold(eqn, constants, {}), Filled)
+            regardless = not known or isinstance(fold_of(eqn, constants, {}), Filled)
             (constants if regardless else known).update(_results(eqn, fold))
     return constants | known
 
@@ -217,7 +218,7 @@ def _assume(
     learn(given)
     while pending:
         eqn = graph.eqns[index := heapq.heappop(pending)]
-        if may_fold(index) and (fold := _fold(eqn, harmless, assumed)) is not None:
+        if may_fold(index) and (fold := fold_of(eqn, harmless, assumed)) is not None:
             folds[index] = fold
             learn(_results(eqn, fold) if isinstance(fold, Filled) else {})
     return folds, {**harmless.maps[0], **assumed}
@@ -227,7 +228,9 @@ def _results(eqn: JaxprEqn, fold: Filled) -> dict[Var, Any]:
     return {var: np.asarray(fold.value).astype(var.aval.dtype) for var in eqn.outvars}
 
 
-def _fold(eqn: JaxprEqn, constants: Constants, assumed: Constants) -> Fold | None:
+def fold_of(
+    eqn: JaxprEqn, constants: Constants, assumed: Constants, divides: bool = False
+) -> Fold | None:
     values = [value_of(atom, assumed, constants) for atom in eqn.invars]
     if all(value is None for value in values) or not all(map(is_array, eqn.outvars)):
         return None
@@ -254,7 +257,7 @@ def _fold(eqn: JaxprEqn, constants: Constants, assumed: Constants) -> Fold | Non
     discards = [
         z and isinstance(atom, Var) and atom in assumed for z, atom in zip(zero, eqn.invars)
     ]
-    return Filled(0) if any(zero) and _gives_zeros(eqn, zero, discards) else None
+    return Filled(0) if any(zero) and _gives_zeros(eqn, zero, discards, divides) else None
 
 
 def _is_real(value: Any) -> bool:
@@ -285,20 +288,23 @@ def _beside_neutral(name: str, values: Sequence[Any]) -> int | None:
     return next((at for at in sides if values[1 - at] == neutral), None)
 
 
-def _gives_zeros(eqn: JaxprEqn, zero: list[bool], discards: list[bool]) -> bool:
+def _gives_zeros(eqn: JaxprEqn, zero: list[bool], discards: list[bool], divides: bool) -> bool:
     if not (rule := rule_for(eqn)).form:
-        return zeros_through(eqn, zero) is Zeros.LINEAR or (rule.bilinear and any(discards[:2]))
+        factors = 2 if rule.bilinear else int(rule.divides and divides)
+        return zeros_through(eqn, zero) is Zeros.LINEAR or any(discards[:factors])
     # A custom derivative needn't be zero where its function is.
     if rule.form not in (Form.CALL, Form.CHECKPOINT, Form.COND, Form.SCAN):
         return False
     view = control(eqn)
     zero, discards = view.inputs(zero), view.inputs(discards)
     return all(zero[view.carry]) and all(
-        returns_zeros(branch, zero, discards) for branch in view.branches
+        returns_zeros(branch, zero, discards, divides) for branch in view.branches
     )
 
 
-def returns_zeros(body: ClosedJaxpr, zero: Sequence[bool], discards: Sequence[bool]) -> bool:
+def returns_zeros(
+    body: ClosedJaxpr, zero: Sequence[bool], discards: Sequence[bool], divides: bool = False
+) -> bool:
     """Whether it does if these inputs are `zero`, of which those that `discards` marks are assumed."""
 
     def zeros(chosen: Iterable[bool]) -> Constants:
@@ -306,5 +312,5 @@ def returns_zeros(body: ClosedJaxpr, zero: Sequence[bool], discards: Sequence[bo
         return {var: np.zeros((), var.aval.dtype) for var, is_chosen in pairs if is_chosen}
 
     plain = (each and not discarding for each, discarding in zip(zero, discards))
-    known = find_constants(body, zeros(discards), zeros(plain))
+    known = find_constants(body, zeros(discards), zeros(plain), divides)
     return all(value_of(atom, known) == 0 for atom in body.jaxpr.outvars)

@@ -41,7 +41,7 @@ _parts = operator.attrgetter(*(field.name for field in dataclasses.fields(Work))
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """One call on one device. A `while` counts two trips.
+    """One call on one device. A `while` with no bound counts two trips.
 
     Attributes:
         open_seconds: The part of `seconds` that is spent in such loops, and may be any multiple.
@@ -142,7 +142,7 @@ class _Model:
             each += self.run(Computation(view.test, self.target, self.shardings), {}, False)[0]
         steering = self.target.launch_seconds if view.trips and loop else self.target.branch_seconds
         work = (each + Work(steering)) * expected_trips(view)
-        if view.trips is None:  # Its test runs once more than its body.
+        if view.most_trips is None:  # Its test runs once more than its body.
             work = dataclasses.replace(work, open_seconds=work.seconds) + Work(steering)
         return work, max((timeline for _, timeline in runs), key=lambda timeline: timeline.peak)
 

@@ -42,6 +42,7 @@ class Compiler:
             scheduler and under the frugal one.
         fuses_masks: Whether a mask over a large array joins its neighbours, and so takes no buffer.
         batches_products: Whether a batch of small products is faster than each alone.
+        steers_from_host: Whether the device waits for the host at each test of a `while`.
         runs_kernels: Whether jaxfuse's Pallas kernels are for this platform.
     """
 
@@ -61,6 +62,7 @@ class Compiler:
     contested_copies: tuple[float, float] = (0, 0)
     fuses_masks: bool = True
     batches_products: bool = False
+    steers_from_host: bool = False
     runs_kernels: bool = False
 
     def is_frugal(self, options: Mapping[str, Any]) -> bool:
@@ -177,7 +179,7 @@ def _gpu(name: str, memory_bytes: int, gb: tuple[float, ...], tera: tuple[float,
     return Target(
         name=name,
         platform="gpu",
-        compiler=Compiler(batches_products=True, runs_kernels=True),
+        compiler=Compiler(batches_products=True, steers_from_host=True, runs_kernels=True),
         memory_bytes=memory_bytes,
         bandwidth=gb[0] * _GB,
         link_bandwidth=gb[1] * _GB,

@@ -22,14 +22,16 @@ _UNKNOWN_TRIPS = 2
 SELDOM = "jaxfuse_seldom"
 
 
-def expected_trips(view: Control) -> int:
+def expected_trips(view: Control) -> float:
     if view.trips is not None:
         return view.trips
+    if view.most_trips is not None:
+        return (view.most_trips + 1) / 2
     return 0 if _jax.is_in_scope(view.eqn, SELDOM) else _UNKNOWN_TRIPS
 
 
 def flops(eqn: JaxprEqn) -> int:
-    """On whole arrays. A `scan` counts each trip, a `while` one, and a `cond` its most expensive branch."""
+    """On whole arrays. A loop counts the most trips, or one, and a `cond` its most expensive branch."""
     rule, name = rule_for(eqn), eqn.primitive.name
     if rule.form:
         return flops_of_control(eqn, [total_flops(body) for body in bodies(eqn)])
@@ -52,7 +54,7 @@ def flops_of_control(eqn: JaxprEqn, of_bodies: Sequence[Count]) -> Count:
     view = control(eqn)
     if view.form is Form.COND:
         return max(of_bodies)
-    return sum(of_bodies[1:], of_bodies[0]) * (1 if view.trips is None else view.trips)
+    return sum(of_bodies[1:], of_bodies[0]) * (1 if view.most_trips is None else view.most_trips)
 
 
 def total_flops(jaxpr: ClosedJaxpr) -> int:

@@ -38,6 +38,8 @@ class AxisRule:
     inner: tuple[dict[int, "AxisRule"], ...] = ()
     # Whether the primitive counts or indexes along the dimension, and so needs the tile's offset.
     positional: bool = False
+    # Rules along other axes, of each of which a tile holds one entry.
+    beside: tuple["AxisRule", ...] = ()
 
 
 def _shape(eqn: JaxprEqn, operand: int = 0) -> tuple[int, ...]:

@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from jaxfuse import _jax
 from jaxfuse.ir.primitives import rule_for
@@ -124,6 +125,17 @@ class Control:
             if carry == inputs[self.carry]:
                 return carry + results[self.carried :]
             inputs[self.carry] = carry
+
+    @property
+    def most_trips(self) -> int | None:
+        """Also for a `while` whose test is `count < min(..., number)`. It is for estimates only."""
+        eqns = self.test.eqns if self.test else ()
+        if [eqn.primitive.name for eqn in eqns if eqn.primitive.name != "pvary"] != ["min", "lt"]:
+            return self.trips
+        bounds = (x.val for eqn in eqns for x in eqn.invars if isinstance(x, Literal))
+        return next(
+            (int(each) for each in bounds if np.issubdtype(np.result_type(each), np.integer)), None
+        )
 
     @property
     def is_ragged(self) -> bool:

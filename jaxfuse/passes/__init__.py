@@ -10,6 +10,7 @@ from jaxfuse.passes.release_buffers import ReleaseBuffers
 from jaxfuse.passes.safe_where import SafeWhere
 from jaxfuse.passes.select_to_cond import SelectToCond
 from jaxfuse.passes.sink_into_loops import SinkIntoLoops
+from jaxfuse.passes.skip_masked import SkipMasked
 from jaxfuse.passes.tile_rows import TileRows
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "SafeWhere",
     "SelectToCond",
     "SinkIntoLoops",
+    "SkipMasked",
     "TileRows",
     "default_passes",
 ]
@@ -33,6 +35,7 @@ def default_passes() -> tuple[Pass, ...]:
         SelectToCond(),
         FoldScatters(),
         SinkIntoLoops(),
+        SkipMasked(),
         TileRows(),
         CoalesceCollectives(),
         ChainUpdates(),

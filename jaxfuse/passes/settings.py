@@ -12,6 +12,7 @@ from jaxfuse.passes import (
     ReleaseBuffers,
     SafeWhere,
     SelectToCond,
+    SkipMasked,
     TileRows,
     default_passes,
 )
@@ -19,10 +20,10 @@ from jaxfuse.passes.base import BuiltIn
 from jaxfuse.planner.search import Search
 from jaxfuse.planner.shrinking import Shrinker
 from jaxfuse.transforms.actions import Finder, Forced
+from jaxfuse.transforms.preparing.margins import CutMarginsFirst
 from jaxfuse.transforms.recompute.across import JoinShardMaps, RecomputeAcross, SegmentLoops
 from jaxfuse.transforms.recompute.offload import Offload
 from jaxfuse.transforms.recompute.unrolled import RecomputeUnrolled
-from jaxfuse.transforms.tile_rows.margins import CutMarginsFirst
 from jaxfuse.transforms.tile_rows.regions import TileRegions
 
 
@@ -62,7 +63,8 @@ def shrinker_for(search: Search, usual: Sequence[Finder], offload: bool) -> Shri
     """A limit may use the rewrites that save memory, also those that the user's passes leave out."""
     finders, absent = list(usual), lambda kind: not any(type(each) is kind for each in usual)
     if absent(TileRows):  # Tiles come before all but skipping.
-        finders.insert(bool(usual) and isinstance(usual[0], SelectToCond), TileRows())
+        skipping = itertools.takewhile(lambda f: isinstance(f, SelectToCond | SkipMasked), usual)
+        finders.insert(len([*skipping]), TileRows())
     finders += [kind() for kind in (ChainUpdates, ReleaseBuffers) if absent(kind)]
     finders += [CutMarginsFirst(), JoinShardMaps(), RecomputeAcross(), SegmentLoops()]
     finders += [TileRegions(), RecomputeUnrolled()]

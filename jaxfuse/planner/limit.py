@@ -23,9 +23,6 @@ _MARGIN = 0.03
 # The usual program is compiled only if its temporaries are estimated within so many times the aim.
 # Where nobody asked for a limit, it gets the benefit of more doubt.
 _NEAR, _NEAR_UNASKED = 1.25, 2
-# A miss may be due to one value. So before a plan that takes so many times as long, the next that
-# is estimated at this part of the size gets a try.
-_LEAP, _NEXT_SIZE = 1.2, 0.95
 # A plan that sends more than this part of the usual bytes is a last resort.
 _TRAFFIC = 1.1
 # Peaks within this part of the least are equal, and the fastest wins.
@@ -128,22 +125,11 @@ class Fitter:
             if best and not is_loud and aim * _FASTER <= self._shrinker.size(best):
                 return
             new = self._shrinker.fastest(aim, barred)
-            new = new if best else self._before_leaping(new)
             if not new or self._result(new):
                 return
             if best and not is_loud and not self._is_faster(new, best):
                 return
             self._try(new)
-
-    def _before_leaping(self, safe: Settings | None) -> Settings | None:
-        shrinker = self._shrinker
-        if len(self._tried) != 1 or self._tried[0] == self._usual:
-            return safe
-        if safe and shrinker.seconds(safe) <= _LEAP * shrinker.seconds(self._tried[0]):
-            return safe
-        near = shrinker.fastest(_NEXT_SIZE * shrinker.size(self._tried[0]))
-        is_leap = near and (not safe or shrinker.seconds(safe) > _LEAP * shrinker.seconds(near))
-        return near if is_leap else safe
 
     def _next_aim(self, limit: int) -> float:
         """It goes by the smallest plan that was too large, and by the largest that fitted."""

@@ -55,7 +55,11 @@ class Search:
         return Objective(self.jaxpr if self.obstacle else flattened(self.jaxpr), self.context)
 
     def best(self, settings: Settings) -> Rewritten:
-        return self._after(tuple(filter(None, settings)))[0]
+        finders = list(filter(None, settings))
+        for at, (own, later) in enumerate(itertools.pairwise(list(finders))):
+            if own.gives_way and not own.is_forced and later.is_forced and later.resort is None:
+                finders[at : at + 2] = later, own
+        return self._after(tuple(finders))[0]
 
     def estimate(self, version: Rewritten) -> Estimate:
         return self.objective.estimate(version.jaxpr, version.plan.compiler_options)

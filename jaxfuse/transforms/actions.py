@@ -50,10 +50,12 @@ class Finder(abc.ABC):
         resort: When a limit adds its stronger settings to those of others, the lowest first. With
             `None` they are tried alone, and others are added to them only if nothing else fits. From 1
             on, one that gains nothing alone is kept for the sake of the others.
+        gives_way: Whether its result would hinder the next finder, so that it waits if that one is forced.
     """
 
     is_quick: ClassVar[bool] = True
     resort: ClassVar[int | None] = None
+    gives_way: ClassVar[bool] = False
 
     @property
     def title(self) -> str:

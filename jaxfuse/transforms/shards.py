@@ -55,6 +55,32 @@ class Split:
     def shards(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
+    @property
+    def manual(self) -> frozenset[AxisName]:
+        outer = jax.sharding.get_abstract_mesh().manual_axes
+        return frozenset(self.mesh_here.axis_names) - self.others - {*outer}
+
+    @property
+    def mesh_here(self) -> Mesh | AbstractMesh:
+        return outer if (outer := jax.sharding.get_abstract_mesh()).manual_axes else self.mesh
+
+    def spec(self, part: Part) -> PartitionSpec:
+        axis = 0 if isinstance(part, Partial) else part  # Shares are stacked, one for each shard.
+        return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, self.axes or None)
+
+    def placed(self, value: Any, axis: int | None) -> Any:
+        """On explicit axes, a value must lie as the `shard_map` wants it."""
+        types = dict(zip((mesh := self.mesh_here).axis_names, mesh.axis_types))
+        if all(types[name] is not AxisType.Explicit for name in self.manual):
+            return value
+        aval = jax.typeof(value)
+        wanted = list(without(spec_of(aval.sharding.spec, aval.ndim), self.manual))
+        if axis is not None:
+            wanted[axis] = tuple(name for name in self.axes if types[name] is AxisType.Explicit)
+        return jax.sharding.reshard(
+            value, NamedSharding(mesh.abstract_mesh, partitions_of((*wanted,)))
+        )
+
 
 def runs_in_shard(loop: TileLoop) -> bool:
     return not any(holds(loop.graph.eqns[index], _NAME_THE_MESH) for index in loop.rules)
@@ -74,26 +100,6 @@ def shard_by_shard(
     """
     parts = list(loop.outputs.values())
     size = loop.rows // split.shards
-    outer = jax.sharding.get_abstract_mesh()
-    mesh = outer if outer.manual_axes else split.mesh
-    manual = frozenset(mesh.axis_names) - split.others - {*outer.manual_axes}
-
-    def spec(part: Part) -> PartitionSpec:
-        axis = 0 if isinstance(part, Partial) else part  # Shares are stacked, one for each shard.
-        return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, split.axes)
-
-    def placed(value: Any, axis: int | None) -> Any:
-        """On explicit axes, a value must lie as the `shard_map` wants it."""
-        types = dict(zip(mesh.axis_names, mesh.axis_types))
-        if all(types[name] is not AxisType.Explicit for name in manual):
-            return value
-        aval = jax.typeof(value)
-        wanted = list(without(spec_of(aval.sharding.spec, aval.ndim), manual))
-        if axis is not None:
-            wanted[axis] = tuple(name for name in split.axes if types[name] is AxisType.Explicit)
-        return jax.sharding.reshard(
-            value, NamedSharding(mesh.abstract_mesh, partitions_of((*wanted,)))
-        )
 
     def travelling(share: Any, var: Var) -> Any:
         """A share travels in the type of the whole, as under `jit`, unless a body rounded later."""
@@ -116,12 +122,12 @@ def shard_by_shard(
         operands = [(starts, 0), *((whole[var], axis) for var, axis in loop.inputs)]
         results = jax.shard_map(
             local,
-            mesh=mesh,
-            in_specs=tuple(spec(axis) for _, axis in operands),
-            out_specs=[spec(part) for part in parts],
-            axis_names=manual,
+            mesh=split.mesh_here,
+            in_specs=tuple(split.spec(axis) for _, axis in operands),
+            out_specs=[split.spec(part) for part in parts],
+            axis_names=split.manual,
             check_vma=False,
-        )(*(placed(*each) for each in operands))
+        )(*(split.placed(*each) for each in operands))
         if not combines:
             return list(results)
         return [

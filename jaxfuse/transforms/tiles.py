@@ -64,6 +64,9 @@ class Tile:
     # It runs a loop, whose totals add up over the trips.
     in_loop: bool = False
 
+    def resized(self, length: int) -> int:
+        return length // self.rows * self.size
+
     def take(self, value: Any, axis: int | None) -> Any:
         if axis is None:
             return value
@@ -124,7 +127,7 @@ class Tile:
             if rule.inner:
                 results = tile._call(eqn, rule, operands)
             elif {*rule.operands} == {Partial.SUM}:
-                results = self._on_shares(eqn, operands)
+                results = self._on_shares(eqn, rule, operands)
             elif self.is_shard and eqn.primitive.name in primitives.PLACEMENTS:
                 results = [_placed_in_shard(eqn, *operands)]
             elif rule.positional:
@@ -138,11 +141,12 @@ class Tile:
                 results = _jax.bind(eqn, operands, **params)
         values.update(zip(zip(eqn.outvars, rule.results), results))
 
-    def _on_shares(self, eqn: JaxprEqn, shares: Sequence[Any]) -> Sequence[Any]:
+    def _on_shares(self, eqn: JaxprEqn, rule: AxisRule, shares: Sequence[Any]) -> Sequence[Any]:
         shares = with_wide_shares(eqn, shares)
         if eqn.primitive.name == "convert_element_type":
             return shares
-        return _jax.bind(eqn, shares, **self._resized_params(eqn, self._whole(eqn)))
+        whole = dataclasses.replace(self._whole(eqn), beside=rule.beside)
+        return _jax.bind(eqn, shares, **self._resized_params(eqn, whole))
 
     def _positional(self, eqn: JaxprEqn, rule: AxisRule, operands: Sequence[Any]) -> Any:
         pairs = zip((*eqn.invars, *eqn.outvars), (*rule.operands, *rule.results))
@@ -158,14 +162,15 @@ class Tile:
             params = {name: _in_shard(eqn.params[name]) for name in names}
         if sized := rule_for(eqn).shape_param:
             name, whose = sized
-            axis = rule.results[0] if whose == "result" else rule.operands[0]
             numbers = eqn.params.get("dimension_numbers")
-            picks = rule.positional and whose == "operand"  # Its slices have size 1 there.
-            picks = picks or axis in getattr(numbers, "operand_batching_dims", ())
-            if isinstance(axis, int) and not picks:
-                sizes = list(eqn.params[name])
-                sizes[axis] = sizes[axis] // self.rows * self.size
-                params[name] = tuple(sizes)
+            for own in (*rule.beside, rule):
+                axis = own.results[0] if whose == "result" else own.operands[0]
+                picks = own.positional and whose == "operand"  # Its slices have size 1 there.
+                picks = picks or axis in getattr(numbers, "operand_batching_dims", ())
+                if isinstance(axis, int) and not picks:
+                    sizes = list(params.get(name, eqn.params[name]))
+                    sizes[axis] = self.resized(sizes[axis]) if own is rule else 1
+                    params[name] = tuple(sizes)
         return params
 
     def _call(self, eqn: JaxprEqn, rule: AxisRule, operands: list[Any]) -> Sequence[Any]:

@@ -15,7 +15,7 @@ import jaxfuse
 from generated.operations import COLLECTIVES, CONVOLUTIONS, EFFECTS, SPECIAL
 from generated.ties import TIES
 from generated.transformations import Fuse, Scan, Shard, Vmap
-from generated.wrappers import BLOCKS, BRANCHING, GATES, LOOPS
+from generated.wrappers import BLOCKS, BRANCHING, GATES, LOOPS, ROW_MASKS
 from jaxfuse.context import estimate_in
 from jaxfuse.tolerance import first_difference, jitter
 
@@ -40,7 +40,7 @@ class Watched:
         context = dataclasses.replace(context, devices=context.devices or self.devices)
         result = self.inner.run(jaxpr, context)
         if result is not jaxpr:
-            self.changed.add(type(self.inner).__name__)
+            self.changed.add(getattr(self.inner, "title", type(self.inner).__name__))
             assert estimate_in(context, result, {}).seconds >= 0  # It must take any program.
         return result
 
@@ -237,7 +237,7 @@ def check(program, in_reference=lambda running: None):
             return {"unchanged"}
         types, wanted = _types(subject), _types(comparison.reference())
         assert types == wanted, f"the types are {types}, not {wanted}"
-        reads_flags = program.has(GATES | BLOCKS | BRANCHING) or program.mesh
+        reads_flags = program.has(GATES | BLOCKS | BRANCHING | ROW_MASKS) or program.mesh
         for flags in FLAGS if reads_flags else FLAGS[1:2]:
             comparison.compare(subject, program.inputs(flags))
         if program.compiled and program.has(CONVOLUTIONS) and not program.mesh:

@@ -10,7 +10,7 @@ import jax
 import jaxfuse
 from generated import operations as ops
 from generated import updates, wrappers
-from generated.forced import Recompute, ShortSegments, TinyRegions
+from generated.forced import Recompute, ShortSegments, SkipAsOnAGpu, TinyRegions
 from generated.program import LOSSES, Program
 from generated.scope import PICKS
 from generated.transformations import Fuse, Grad, Scan, Shard, Vmap
@@ -107,6 +107,7 @@ class Draw(random.Random):
             "FoldScatters": lambda: jaxfuse.FoldScatters("always"),
             "BatchRepeats": lambda: jaxfuse.BatchRepeats("always"),
             "SinkIntoLoops": lambda: jaxfuse.SinkIntoLoops("always"),
+            "SkipMasked": lambda: self.choice([jaxfuse.SkipMasked("always"), SkipAsOnAGpu()]),
             "Recompute": lambda: Recompute(*self.choice([(), (8,), (256, 0.5)])),
             "TileRegions": lambda: TinyRegions(
                 self.choice([(0,), (0,), (1,), (0, 1)]), self.choice([8, 40, 100])

@@ -13,7 +13,16 @@ from generated.standalone import built_steps, cancelling_sums, donating, held_ar
 from generated.ties import BARE_TIES, HARMLESS_TIES, ROOTS_OF_TIES, SHARP_TIES
 from generated.transformations import Grad, Pending, Scan, Shard, Squared, Vmap
 from generated.updates import Accumulate, Train
-from generated.wrappers import BLOCKS, BRANCHING, CALLS, GATES, KEEPING_GATES, LOOPS, Layer
+from generated.wrappers import (
+    BLOCKS,
+    BRANCHING,
+    CALLS,
+    GATES,
+    KEEPING_GATES,
+    LOOPS,
+    ROW_MASKS,
+    Layer,
+)
 
 AROUND = GATES, CALLS, CALLS, LOOPS, BRANCHING
 
@@ -142,6 +151,33 @@ def masks(draw):
     core = Layer("dense"), draw.layer([ops.MASKED])
     layers = draw.in_context(core, draw.tables(), AROUND)
     return draw.program(layers, draw.stack(draw.fuse(jaxfuse.SafeWhere()), grad=1, vmap=0.1))
+
+
+def masked_rows(draw):
+    tables = (*draw.tables(), ops.ROWWISE, ops.ROWWISE, ops.WIDE)
+    around = CALLS, LOOPS, ROW_MASKS, ["cond"]
+    layers = draw.in_context(
+        (draw.wrapped([ROW_MASKS], draw.work(tables, around)),), tables, AROUND
+    )
+    layers += (draw.wrapped([ROW_MASKS], draw.work([ops.ROWWISE])),) * draw.chance(0.25)
+    passes = [draw.forced("SkipMasked")]
+    if draw.chance(0.2):
+        passes.insert(draw.chance(0.5), draw.forced(draw.choice(["TileRows", "Recompute"])))
+    return draw.program(layers, (*draw.stack(vmap=0.15), draw.fuse(*passes)))
+
+
+def sharded_masks(draw):
+    mesh = Mesh(draw.choice([(2,), (2, 2)]), x=("d",), ambient=draw.chance(0.5))
+    if "m" in mesh.names:
+        mesh = mesh._replace(w=draw.choice([("m",), (None, "m")]))
+    layers = (draw.wrapped([ROW_MASKS], draw.work([ops.ROWWISE, ops.MIXING], [CALLS])),)
+    stack = [draw.derivative()]
+    if draw.chance(0.4):
+        layers = (
+            layers[0]._replace(name=draw.choice(["rows_where", "rows_times", "rows_summed"])),
+        )
+        stack.insert(draw.chance(0.5), draw.shard(mesh.names))
+    return draw.on_mesh(layers, (*stack, draw.fuse(draw.forced("SkipMasked"))), mesh)
 
 
 def _outside(draw):
@@ -389,6 +425,7 @@ _SHARES = {
     **{manual: 10, partly_manual: 7, nested_manual: 8, rows_on_devices: 16},
     **{sharded: 7, sharded_regions: 7, across_shard_maps: 7},
     **{reductions: 36, merged_sums: 26, cancelling_sums: 85},
+    **{masked_rows: 130, sharded_masks: 10},
     **{donating: 40, built_steps: 20, held_arrays: 12},
 }
 FAMILIES = {family.__name__: family for family in _SHARES}

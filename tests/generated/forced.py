@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from jaxfuse import SkipMasked
 from jaxfuse.ir import inline_calls, size, walk
 from jaxfuse.transforms.recompute.across import RecomputeAcross
 from jaxfuse.transforms.recompute.unrolled import FLOPS_PER_BYTE, RecomputeUnrolled
@@ -49,3 +50,13 @@ class ShortSegments:
 
         segmented = rewrite_scan_residuals(flat := inline_calls(jaxpr), rewrite, inside=False)
         return jaxpr if segmented is flat else segmented
+
+
+@dataclasses.dataclass(frozen=True)
+class SkipAsOnAGpu:
+    """With a branch in place of each loop."""
+
+    title = "SkipMasked"
+
+    def run(self, jaxpr, context):
+        return SkipMasked("always").run(jaxpr, dataclasses.replace(context, platform="gpu"))

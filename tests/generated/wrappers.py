@@ -145,6 +145,23 @@ def _while(f, h, s):
     return h * jnp.cos(lax.fori_loop(0, s.flags.sum(), lambda _, h: f(h, stopped), start))
 
 
+def _kept_rows(s):
+    return jnp.where(s.x[:, s.pick % 2] > 0, s.flags[0], s.flags[1])
+
+
+def _experts(f, h, s):
+    scales = jnp.array([1, -0.5, 0.75], h.dtype)
+    outputs = jax.vmap(lambda scale: f(h @ (s.w * scale), s))(scales)
+    chosen = ((s.x > 0).sum(1) + s.flags.sum()) % 4  # The fourth is none.
+    shares = jax.nn.one_hot(chosen, 3, dtype=h.dtype) * jnp.cos(h[:, :1])
+    return jnp.einsum("erw,re->rw", outputs, shares)
+
+
+def _each_row_branching(f, h, s):
+    branch = lambda row: jnp.tanh(row @ s.w) @ s.w.T
+    return jax.vmap(lambda row, go: lax.cond(go, branch, jnp.sin, row))(f(h, s), _kept_rows(s))
+
+
 # Whatever the predicate says, these read `h`, so they discard only the work that they hold.
 KEEPING_GATES = {
     "where": _gate(lambda flag, result, h, s: jnp.where(flag, result, h)),
@@ -183,4 +200,16 @@ BRANCHING = {
     "cond": lambda f, h, s: lax.cond(s.flag, lambda h: f(h, s), jnp.cos, h),
     "while": _while,
 }
-WRAPPERS = GATES | BLOCKS | CALLS | LOOPS | BRANCHING
+# These discard some rows of what they hold. Which ones turns on the flags: none, a few, or all.
+ROW_MASKS = {
+    "rows_where": lambda f, h, s: jnp.where(_kept_rows(s)[:, None], f(h, s), h),
+    "rows_where_not": lambda f, h, s: jnp.where(~_kept_rows(s)[:, None], 0.5, f(h, s)),
+    "rows_times": lambda f, h, s: (h + _kept_rows(s)[:, None] * f(h, s)) / 2,
+    "rows_summed": lambda f, h, s: h * jnp.cos(f(h, s).sum(0, where=_kept_rows(s)[:, None])),
+    "rows_trained": lambda f, h, s: f(h, s) * (_kept_rows(s) * jnp.cos(h[:, 0]))[:, None],
+    "rows_also_read": lambda f, h, s: jnp.where(_kept_rows(s)[:, None], r := f(h, s), r.mean(0)),
+    "rows_picked": lambda f, h, s: h * jnp.cos(f(h, s)[jnp.stack([s.flags.sum(), -1])]).mean(0),
+    "rows_of_experts": _experts,
+    "rows_branching": _each_row_branching,
+}
+WRAPPERS = GATES | BLOCKS | CALLS | LOOPS | BRANCHING | ROW_MASKS

@@ -5,7 +5,7 @@ import pytest
 from helpers import equations, matches_jit, messages, normal
 
 import jaxfuse
-from jaxfuse.transforms.tile_rows.margins import CutMarginsFirst
+from jaxfuse.transforms.preparing.margins import CutMarginsFirst
 
 PASSES = [jaxfuse.TileRows(8)]
 

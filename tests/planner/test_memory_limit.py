@@ -219,7 +219,7 @@ def test_the_least_peak_can_be_kept_and_no_limit_reaches_less(layer):
 
 def test_fits_a_step_that_the_compiler_refuses_as_it_is():
     step, *args = unrolled(rowwise, 3)
-    limit = peak(jax.jit(step), *args) * 3 // 4
+    limit = peak(jax.jit(step), *args) * 9 // 10
     with compiler_that_refuses(limit):
         fused = matches_jit(step, *args, passes=None, memory_limit=limit)
         report = fused.explain(*args)

@@ -63,10 +63,10 @@ class Repeats:
     @property
     def launches(self) -> int:
         """Roughly, for one lane."""
-        return sum(map(_launches, self.template.eqns))
+        return sum(_launches(eqn) for eqn in self.template.eqns)
 
 
-def _launches(eqn: JaxprEqn) -> int:
+def _launches(eqn: JaxprEqn) -> float:
     if not form_of(eqn):
         return rule_for(eqn).family not in _FUSED
     view = control(eqn)

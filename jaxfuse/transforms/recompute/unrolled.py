@@ -166,7 +166,7 @@ def _pieces(graph: Graph, forward: Sequence[int], backward: set[int]) -> Iterato
     crossing, so_far = np.cumsum(change)[:-1], np.cumsum(residuals)
     narrow = max(np.quantile(crossing, 0.25), 1)
     count = int(np.clip(np.sqrt(total / narrow), 2, _MOST_SEGMENTS))
-    edges = np.searchsorted(so_far, total * (np.arange(count) + 0.5) / count)
+    edges: list[int] = np.searchsorted(so_far, total * (np.arange(count) + 0.5) / count).tolist()
     ends = {
         low + int(crossing[low : high + 1].argmin()) + 1 for low, high in itertools.pairwise(edges)
     }

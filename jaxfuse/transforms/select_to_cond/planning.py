@@ -10,6 +10,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from jaxfuse.analysis import purity
+from jaxfuse.analysis.odds import probability
 from jaxfuse.analysis.sensitivity import Surroundings
 from jaxfuse.analysis.ties import Run, Ties
 from jaxfuse.analysis.uniformity import Uniformity
@@ -18,7 +19,6 @@ from jaxfuse.cost import Target
 from jaxfuse.cost.work import flops, seconds_of_branch, unfused_seconds
 from jaxfuse.ir import Graph, nbytes, reachable, size
 from jaxfuse.transforms.select_to_cond.legality import Legality, Obstacle
-from jaxfuse.transforms.select_to_cond.odds import probability
 from jaxfuse.transforms.select_to_cond.predicates import Predicate, find_predicates
 from jaxfuse.transforms.select_to_cond.regions import Outcomes, Region
 

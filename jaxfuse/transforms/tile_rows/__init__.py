@@ -6,28 +6,22 @@ dw = dot_general x.T g                          dw += dot_general x[tile].T (sof
 """
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr
 
-from jaxfuse import _jax
 from jaxfuse.context import Context, on_one_device, shardings_in, target_of
-from jaxfuse.cost.target import Compiler
 from jaxfuse.cost.tiling import LoopCost
 from jaxfuse.ir import Graph, Scope, Site, descend, nbytes
 from jaxfuse.transforms.actions import Action
-from jaxfuse.transforms.indexing import with_batching_axes
+from jaxfuse.transforms.preparing import prepared
 from jaxfuse.transforms.shards import shard_by_shard
 from jaxfuse.transforms.splicing import Edit
 from jaxfuse.transforms.tile_loop import splice, tile_loop
 from jaxfuse.transforms.tile_rows.candidates import Candidate
-from jaxfuse.transforms.tile_rows.margins import with_margins_cut_first
 from jaxfuse.transforms.tile_rows.mixing import report_mixers
-from jaxfuse.transforms.tile_rows.products import with_small_left_factors
 from jaxfuse.transforms.tile_rows.regions import TileRegions
 from jaxfuse.transforms.tile_rows.sharding import split_for, why_no_tiles
-from jaxfuse.transforms.tile_rows.twins import with_twins_merged
 from jaxfuse.transforms.tiles import CUSTOM_VJP_UNDER_TRANSFORMATION, holds_custom_vjp
 
 
@@ -50,7 +44,7 @@ class TileAlong(Action):
     name, hint, aim = TileRegions.name, TileRegions.hint, "memory"
 
     def apply(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
-        ready = prepared(jaxpr, target_of(context).compiler) or jaxpr
+        ready = prepared(jaxpr, target_of(context).compiler)
         shardings, cuts = shardings_in(context, ready), {c[0][:-1]: Cut(*c) for c in self.cuts}
 
         def tile(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
@@ -77,15 +71,6 @@ class TileAlong(Action):
             return edit.finish()
 
         return jaxpr if (tiled := descend(ready, tile)) is ready else tiled
-
-
-@_jax.cache_by_jaxpr
-def prepared(jaxpr: ClosedJaxpr, compiler: Compiler) -> ClosedJaxpr | None:
-    """With what would end a loop out of its way. `None` for no change, or the cache would hold it."""
-    steps = [with_twins_merged, with_margins_cut_first, with_batching_axes]
-    if compiler.transposes_left_factor:
-        steps.append(functools.partial(with_small_left_factors, compiler.lopsided_factors))
-    return None if (ready := functools.reduce(descend, steps, jaxpr)) is jaxpr else ready
 
 
 def obstacle_to(cost: LoopCost, scope: Scope, context: Context) -> str | None:

@@ -14,7 +14,8 @@ from jaxfuse.ir import LOOPS, Form, Graph, Scope, form_of, walk
 from jaxfuse.ir.scopes import rewrite_bodies
 from jaxfuse.objective import Objective, first_of_the_best
 from jaxfuse.transforms.actions import Action, Finder
-from jaxfuse.transforms.tile_rows import Cut, TileAlong, obstacle_to, prepared
+from jaxfuse.transforms.preparing import prepared
+from jaxfuse.transforms.tile_rows import Cut, TileAlong, obstacle_to
 from jaxfuse.transforms.tile_rows.candidates import Candidate, candidates
 from jaxfuse.transforms.tile_rows.mixing import report_mixers
 from jaxfuse.transforms.tile_rows.regions import TileRegions
@@ -69,7 +70,7 @@ class TileFinder(Finder):
             context.declined("tiling would save memory, but may cost time here", hint=hint)
         cuts = []
         if self.loops and (self.is_forced or share):
-            ready = prepared(jaxpr, target.compiler) or jaxpr
+            ready = prepared(jaxpr, target.compiler)
             own = dataclasses.replace(context, findings=[]) if self.untiled else context
             if cuts := self._cuts(ready, Scope(), shardings_in(own, ready), own, objective):
                 yield TileAlong(tuple(cuts))

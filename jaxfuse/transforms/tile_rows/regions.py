@@ -30,15 +30,15 @@ from jaxfuse.ir import Graph, Scope, bodies, descend, inline_calls, size, walk
 from jaxfuse.ir.scopes import rewrite_bodies
 from jaxfuse.objective import Objective
 from jaxfuse.transforms.actions import Action, Finder, Forced, power_of_two
+from jaxfuse.transforms.preparing.masks import with_masks_inside
+from jaxfuse.transforms.preparing.products import with_small_left_factors
+from jaxfuse.transforms.preparing.twins import with_twins_merged
 from jaxfuse.transforms.shards import shard_by_shard
 from jaxfuse.transforms.splicing import Edit, FlatFunction
 from jaxfuse.transforms.tile_loop import splice, tile_loop
 from jaxfuse.transforms.tile_rows.calls import with_calls_opened
-from jaxfuse.transforms.tile_rows.masks import with_masks_inside
-from jaxfuse.transforms.tile_rows.products import with_small_left_factors
 from jaxfuse.transforms.tile_rows.sharding import split_for, why_no_tiles
 from jaxfuse.transforms.tile_rows.transposes import with_fewer_transposes
-from jaxfuse.transforms.tile_rows.twins import with_twins_merged
 
 # Loops and `shard_map`s around one tile, and the tiles of one region.
 _MOST_LEVELS, _MOST_TILES = 5, 1024

@@ -22,8 +22,8 @@ from jaxfuse.context import Context
 from jaxfuse.ir import Graph, Scope, descend, primitives, size
 from jaxfuse.ir.axis_rules import AxisRule, Partial
 from jaxfuse.transforms.actions import Forced
+from jaxfuse.transforms.preparing.twins import with_twins_merged
 from jaxfuse.transforms.splicing import Edit
-from jaxfuse.transforms.tile_rows.twins import with_twins_merged
 from jaxfuse.transforms.tiles import widen_sum
 
 # A margin is at most this part of its axis, of a value with at least so many elements.

@@ -1,0 +1,187 @@
+"""Which masks to skip by, and in how many tiles."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+
+from jaxfuse import _jax
+from jaxfuse.analysis.masked import MaskedWork
+from jaxfuse.context import Context, shardings_in
+from jaxfuse.cost import Estimate
+from jaxfuse.cost.skipping import SkipCost
+from jaxfuse.cost.tiling import dividing_count
+from jaxfuse.cost.timeline import Timeline
+from jaxfuse.cost.work import weighted_flops
+from jaxfuse.ir import Scope, control, walk
+from jaxfuse.ir.scopes import rewrite_bodies
+from jaxfuse.objective import Objective
+from jaxfuse.transforms.actions import Action, Finder, power_of_two
+from jaxfuse.transforms.preparing import prepared
+from jaxfuse.transforms.skip_masked import FORCE, SCOPE, Place, Skip, SkipRows
+from jaxfuse.transforms.skip_masked.candidates import Candidates, most_kept
+from jaxfuse.transforms.skip_masked.loops import loops_of
+from jaxfuse.transforms.skip_masked.weights import ShareWeights
+
+_COUNTS = [2**power for power in range(1, 10)]
+# Groups leave more tiles half empty, so they must skip so many times the work.
+_FOR_GROUPS = 1.25
+# While a limit looks for a plan, a tile takes this part of the aim. It may be doubled so many times later.
+_FIRST_TILE, _DOUBLINGS = 1 / 8, 4
+
+
+class _Found(NamedTuple):
+    place: Place
+    position: int
+    number: int
+    work: MaskedWork
+
+    @property
+    def site(self) -> JaxprEqn:
+        return self.place.graph.eqns[self.position]
+
+
+@dataclasses.dataclass(frozen=True)
+class SkipFinder(Finder):
+    """With a limit's `tile_bytes`, nothing wide is stored from one loop to the next either."""
+
+    forced: bool
+    tile_bytes: float = math.inf
+    shares_weights: bool = True
+
+    resort, gives_way = 0, True
+
+    @property
+    def title(self) -> str:
+        return "SkipMasked"
+
+    @property
+    def is_forced(self) -> bool:
+        return self.forced
+
+    def after(self, action: Action, before: ClosedJaxpr) -> Finder | None:
+        is_done = isinstance(action, SkipRows)
+        return None if is_done else dataclasses.replace(self, shares_weights=False)
+
+    def stronger(self, jaxpr: ClosedJaxpr, estimate: Estimate, aim: float) -> Iterable[Finder]:
+        tile = power_of_two(_FIRST_TILE * aim)
+        acts = tile < self.tile_bytes and _is_skipping_at_peak(estimate)
+        return [SkipFinder(self.forced, tile)] * acts
+
+    def milder(self) -> Sequence[Sequence[Finder]]:
+        return [[SkipFinder(self.forced, self.tile_bytes * 2**n) for n in range(_DOUBLINGS, 0, -1)]]
+
+    def find(self, jaxpr: ClosedJaxpr, context: Context, objective: Objective) -> Iterable[Action]:
+        if not any(eqn.primitive.name in _SITES for eqn, _ in walk(jaxpr)):
+            return []
+        quiet = dataclasses.replace(context, findings=[])
+        if self.shares_weights and ShareWeights().apply(jaxpr, quiet) is not jaxpr:
+            return [ShareWeights()]
+        ready, found = prepared(jaxpr, objective.target.compiler), list[_Found]()
+        shardings = functools.cache(lambda: shardings_in(context, ready))
+
+        def visit(given: Collection[Var], body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
+            if scope.parents and (view := control(scope.parents[-1])).test is not body:
+                pairs = enumerate(zip(view.inputs(view.eqn.invars), body.jaxpr.invars))
+                own = (pair for at, pair in pairs if at not in view.threaded)
+                given = [var for outer, var in own if isinstance(outer, Var) and outer in given]
+            place = Place(body, scope, shardings, context)
+            candidates = Candidates(place.graph, [*given, *body.jaxpr.constvars])
+            found.extend(_best_masks(place, candidates, context, objective))
+            return rewrite_bodies(body, scope, functools.partial(visit, candidates.given))
+
+        visit(ready.jaxpr.invars, ready, Scope())
+        if found and context.nested:
+            reason = (
+                "masked rows are computed: a transformation around the step may differentiate it"
+            )
+            context.declined(reason, found[0].site, "put fuse around the outermost function")
+            return []
+        if not (skips := tuple(self._skips(found, jaxpr, context, objective))):
+            return []
+        forms = [True, False] if objective.target.compiler.steers_from_host else [False]
+        return [SkipRows(skips, each) for each in forms[: 1 if self.forced else None]]
+
+    def _skips(
+        self, found: Sequence[_Found], jaxpr: ClosedJaxpr, context: Context, objective: Objective
+    ) -> Iterator[Skip]:
+        offers, is_limited = [], self.tile_bytes < math.inf
+        for each in found:
+            place, work = each.place, each.work
+            kept = most_kept(place.graph, work.masks[0], place.constants)
+            recomputes = is_limited or objective.may_redo_kept_rows(kept)
+            loops = loops_of(work, place.ties, recomputes)
+            if reason := place.obstacle(work, loops):
+                context.declined(f"masked rows are computed: {reason}", each.site)
+                continue
+            groups, split = work.masks[0].rows.groups or 1, place.split(work, loops)
+            own = [kept_loop.loop for kept_loop in loops]
+            cost = SkipCost(own, objective.target, groups, split.shards if split else 1)
+            offers.append((each, cost, kept, recomputes))
+        masked = sum(cost.plain_seconds * each.place.scope.trips for each, cost, *_ in offers)
+        for each, cost, kept, recomputes in offers:
+            counts = sorted({dividing_count(cost.rows, n) for n in _COUNTS})
+            small = [n for n in counts if cost.tile_bytes(n) <= self.tile_bytes] or counts[-1:]
+            share = masked / (objective.estimate(jaxpr).seconds or 1)
+            tiles, objection = objective.tiles_for_skipping(cost, small, kept, share, is_limited)
+            if objection and not self.forced:
+                context.declined(f"{SkipRows.name} {objection} (estimated)", each.site, FORCE)
+            else:
+                yield Skip(each.place.scope.site(each.position), each.number, tiles, recomputes)
+
+
+_SITES = frozenset({"select_n", "mul", "dot_general", "gather"})
+
+
+def _best_masks(
+    place: Place, candidates: Candidates, context: Context, objective: Objective
+) -> list[_Found]:
+    """Those with the most work, of which no two claim the same."""
+    graph, found, obstacles = place.graph, [], dict[Var, tuple[int, int | None]]()
+    for index, number, mask in candidates:
+        work = place.work_of(mask)
+        for reader in itertools.islice(work.obstacles(), int(not mask.picker)):
+            obstacles.setdefault(mask.var, (index, reader))
+        if work.heavy and (work.unread_work or not candidates.is_weights(mask)):
+            found.append(_Found(place, index, number, work))
+
+    def worth(each: _Found) -> float:
+        own = sum(weighted_flops(graph.eqns[i], objective.target) for i in each.work.core)
+        return own / (_FOR_GROUPS if each.work.masks[0].rows.groups else 1)
+
+    chosen, claimed = [], set[int]()
+    for each in sorted(found, key=worth, reverse=True):
+        if claimed.isdisjoint(each.work.core):
+            chosen.append(each)
+            claimed |= each.work.core
+    for var, (index, reader) in obstacles.items():
+        others = (
+            each.work for each in chosen if each.work.masks[0].var is var or index in each.work.core
+        )
+        if all([*each.obstacles()] for each in others):
+            eqn = None if reader is None else graph.eqns[reader]
+            context.declined(
+                f"masked rows are computed: {_why_read(eqn)}", eqn or graph.eqns[index]
+            )
+    return chosen
+
+
+def _why_read(reader: JaxprEqn | None) -> str:
+    if reader is None:
+        return "they are returned"
+    purpose = " for a gradient, such as that of the mask itself" * _jax.is_backward(reader)
+    return f"{reader.primitive.name} reads them too{purpose}"
+
+
+def _is_skipping_at_peak(estimate: Estimate) -> bool:
+    """Or holds what a loop of ours has stored."""
+    timeline: Timeline | None = estimate.timeline
+    kernels = []
+    while timeline and timeline.peak_kernel:
+        kernels += [timeline.peak_kernel.root, *(b.value.producer for b in timeline.at_peak()[:1])]
+        timeline = timeline.inner.get(timeline.peak_kernel)
+    return any(each and each.eqn and _jax.is_in_scope(each.eqn, SCOPE) for each in kernels)
