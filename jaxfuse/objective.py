@@ -26,9 +26,11 @@ _SLOWDOWN = 0.03
 _SHARE_SAVED, BYTES_SAVED = 0.2, 32 << 20
 # Halving a large peak is worth 7% of the time. A peak far under these bytes is worth nothing.
 _WEIGHT_OF_MEMORY, _SMALL_PEAK = 0.1, 128 << 20
-# A mask is taken to keep this share of the rows. If it keeps all, the step may take that part more time,
-# and otherwise must gain as much, and the time of so many branches.
-_USUALLY_KEPT, _IF_ALL_KEPT, _LEAST_BRANCHES = 1 / 3, 0.05, 10
+# A mask is taken to keep this share of the rows. If it keeps all, the step may take that part more time.
+_USUALLY_KEPT, _IF_ALL_KEPT = 1 / 3, 0.05
+# Skipping must save this part of its work's time and of the step's, and that of so many branches.
+_OF_THE_WORK, _OF_THE_STEP, _BRANCHES = 0.2, 0.001, 10
+# Up to this share, the kept rows are computed again rather than stored.
 _FEW_KEPT = 0.5
 # Scores within this part are equal.
 _TIE = 0.005
@@ -74,24 +76,24 @@ class Objective:
         counts: Sequence[int],
         kept: float | None,
         share: float,
-        is_limited: bool,
+        step: float,
     ) -> tuple[int, str | None]:
         """The best count, and why not to skip even so.
 
         Args:
             kept: The share of the rows that the mask keeps at most, if that is known.
-            share: The share of the step's time that all masks have a say in.
+            share: The share of the step's time that masks with no such bound have a say in.
+            step: The step's seconds for each time that this work runs.
         """
         plain, usual = cost.plain_seconds, _USUALLY_KEPT if kept is None else kept
-        most = math.inf if is_limited else plain * (1 + _IF_ALL_KEPT / min(share or 1, 1))
-        safe = [n for n in counts if cost.seconds(n, 1 if kept is None else kept) <= most]
+        most = plain * (1 + _IF_ALL_KEPT / min(share, 1)) if share and kept is None else math.inf
+        safe = [n for n in counts if cost.seconds(n, 1) <= most]
         holding = lambda n: self.target.seconds_to_hold(cost.tile_bytes(n))
         tiles = min(safe or counts, key=lambda n: cost.seconds(n, usual) + holding(n))
-        saved = plain - cost.seconds(tiles, usual)
-        if (
-            saved < _LEAST_BRANCHES * self.target.branch_seconds
-            or saved * share < _IF_ALL_KEPT * plain
-        ):
+        least = max(
+            _OF_THE_WORK * plain, _OF_THE_STEP * step, _BRANCHES * self.target.branch_seconds
+        )
+        if plain - cost.seconds(tiles, usual) < least:
             return tiles, "would save too little time"
         return tiles, None if safe else "would cost too much time if every row is kept"
 

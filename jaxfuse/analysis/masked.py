@@ -240,7 +240,7 @@ class MaskedWork:
             for var, rows in front.items():
                 eqn = self.graph.maker(var)
                 rule = eqn and row_rule(eqn, len(eqn.invars) + eqn.outvars.index(var), rows)
-                if eqn and rule and _has_product(eqn) and _is_heavy(eqn, rule):
+                if eqn and rule and rule.tile and _has_product(eqn) and _is_heavy(eqn, rule):
                     return True
                 earlier |= _held(eqn, rule) if eqn and rule else {}
             front = earlier

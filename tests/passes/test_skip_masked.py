@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -288,7 +289,8 @@ def test_a_branch_under_vmap_runs_on_its_own_rows_with_one_copy_of_the_weights(
     args = {"w": normal(WIDTH, WIDTH) / 2}, normal(24, WIDTH)
     fun = jax.value_and_grad(fun, (0, 1)) if differentiated else fun
     fused = skips_all(fun, *args, keeps=masks(24))
-    assert f",{WIDTH},{WIDTH}]" not in str(fused.trace(*args, masks(24)[0]).jaxpr)
+    copies = re.findall(rf"\[(\d+),{WIDTH},{WIDTH}\]", str(fused.trace(*args, masks(24)[0]).jaxpr))
+    assert {*copies} <= {"1"}
 
 
 def test_a_branch_that_draws_and_loops():

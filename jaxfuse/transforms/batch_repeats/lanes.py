@@ -61,7 +61,7 @@ class Repeats:
         return sum(map(nbytes, self.inputs[0]))
 
     @property
-    def launches(self) -> int:
+    def launches(self) -> float:
         """Roughly, for one lane."""
         return sum(_launches(eqn) for eqn in self.template.eqns)
 

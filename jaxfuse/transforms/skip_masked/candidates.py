@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from jaxfuse._jax import Atom
 from jaxfuse.analysis.masks import PICKERS, Mask, masks_at, moves_values, zero_sources
 from jaxfuse.analysis.odds import probability
 from jaxfuse.analysis.zeros import Constants
@@ -53,6 +54,27 @@ class Candidates:
     def is_weights(self, mask: Mask) -> bool:
         return not mask.picker and mask.off == 0 and not _is_bool(mask.var)
 
+    def most_kept(self, mask: Mask, constants: Constants) -> float | None:
+        """The share of the rows, where the program itself says so. No result relies on it."""
+        if mask.picker:
+            return min(size(mask.var) / mask.var.aval.shape[-1] / mask.rows.total, 1)
+        if not _is_bool(mask.var) or not (test := self.graph.maker(mask.var)):
+            return None
+        if (chance := probability(self.graph, mask.var, constants)) is None:
+            lengths = [n for atom in test.invars if (n := self._classes(atom)) > 1]
+            if test.primitive.name != "eq" or not lengths:
+                return None
+            chance = 1 / lengths[0]
+        return min((1 - chance if mask.off else chance) * size(mask.var) / mask.rows.total, 1)
+
+    def _classes(self, atom: Atom) -> int:
+        """Of a one-hot's counter. `grad` takes it out of a loop, whose body then gets it as an input."""
+        origin = self.graph.origin(atom, moves_values)
+        if eqn := self.graph.maker(origin):
+            return origin.aval.shape[eqn.params["dimension"]] if eqn.primitive.name == "iota" else 0
+        is_counter = isinstance(origin, Var) and origin not in self.given
+        return size(origin) if is_counter and origin.aval.shape[-1:] == (size(origin),) else 0
+
     def _scales(self, eqn: JaxprEqn) -> bool:
         """Rather than combine: a product with a parameter is an activation."""
         if eqn.primitive.name in ("dot_general", "reduce_sum"):
@@ -84,21 +106,6 @@ class Candidates:
                 break
             eqn = self.graph.eqns[readers[0]]
         return bool(eqn.outvars) and size(eqn.outvars[0]) == 1
-
-
-def most_kept(graph: Graph, mask: Mask, constants: Constants) -> float | None:
-    """The share of the rows, where the program itself says so. No result relies on it."""
-    if mask.picker:
-        return min(size(mask.var) / mask.var.aval.shape[-1] / mask.rows.total, 1)
-    if not _is_bool(mask.var) or not (test := graph.maker(mask.var)):
-        return None
-    if (chance := probability(graph, mask.var, constants)) is None:
-        counters = (graph.maker(graph.origin(x, moves_values)) for x in test.invars)
-        lengths = [size(e.outvars[0]) for e in counters if e and e.primitive.name == "iota"]
-        if test.primitive.name != "eq" or not lengths:
-            return None
-        chance = 1 / lengths[0]
-    return min((1 - chance if mask.off else chance) * size(mask.var) / mask.rows.total, 1)
 
 
 def _is_bool(var: Var) -> bool:

@@ -23,7 +23,7 @@ from jaxfuse.objective import Objective
 from jaxfuse.transforms.actions import Action, Finder, power_of_two
 from jaxfuse.transforms.preparing import prepared
 from jaxfuse.transforms.skip_masked import FORCE, SCOPE, Place, Skip, SkipRows
-from jaxfuse.transforms.skip_masked.candidates import Candidates, most_kept
+from jaxfuse.transforms.skip_masked.candidates import Candidates
 from jaxfuse.transforms.skip_masked.loops import loops_of
 from jaxfuse.transforms.skip_masked.weights import ShareWeights
 
@@ -39,6 +39,7 @@ class _Found(NamedTuple):
     position: int
     number: int
     work: MaskedWork
+    kept: float | None
 
     @property
     def site(self) -> JaxprEqn:
@@ -112,8 +113,7 @@ class SkipFinder(Finder):
         offers, is_limited = [], self.tile_bytes < math.inf
         for each in found:
             place, work = each.place, each.work
-            kept = most_kept(place.graph, work.masks[0], place.constants)
-            recomputes = is_limited or objective.may_redo_kept_rows(kept)
+            recomputes = is_limited or objective.may_redo_kept_rows(each.kept)
             loops = loops_of(work, place.ties, recomputes)
             if reason := place.obstacle(work, loops):
                 context.declined(f"masked rows are computed: {reason}", each.site)
@@ -121,13 +121,17 @@ class SkipFinder(Finder):
             groups, split = work.masks[0].rows.groups or 1, place.split(work, loops)
             own = [kept_loop.loop for kept_loop in loops]
             cost = SkipCost(own, objective.target, groups, split.shards if split else 1)
-            offers.append((each, cost, kept, recomputes))
-        masked = sum(cost.plain_seconds * each.place.scope.trips for each, cost, *_ in offers)
-        for each, cost, kept, recomputes in offers:
+            offers.append((each, cost, recomputes))
+        step = objective.estimate(jaxpr).seconds if offers else 0
+        unbounded = sum(
+            c.plain_seconds * f.place.scope.trips for f, c, _ in offers if f.kept is None
+        )
+        for each, cost, recomputes in offers:
             counts = sorted({dividing_count(cost.rows, n) for n in _COUNTS})
             small = [n for n in counts if cost.tile_bytes(n) <= self.tile_bytes] or counts[-1:]
-            share = masked / (objective.estimate(jaxpr).seconds or 1)
-            tiles, objection = objective.tiles_for_skipping(cost, small, kept, share, is_limited)
+            share = 0 if is_limited else unbounded / (step or 1)
+            per_run = step / (each.place.scope.trips or 1)
+            tiles, objection = objective.tiles_for_skipping(cost, small, each.kept, share, per_run)
             if objection and not self.forced:
                 context.declined(f"{SkipRows.name} {objection} (estimated)", each.site, FORCE)
             else:
@@ -147,7 +151,8 @@ def _best_masks(
         for reader in itertools.islice(work.obstacles(), int(not mask.picker)):
             obstacles.setdefault(mask.var, (index, reader))
         if work.heavy and (work.unread_work or not candidates.is_weights(mask)):
-            found.append(_Found(place, index, number, work))
+            kept = candidates.most_kept(mask, place.constants)
+            found.append(_Found(place, index, number, work, kept))
 
     def worth(each: _Found) -> float:
         own = sum(weighted_flops(graph.eqns[i], objective.target) for i in each.work.core)
