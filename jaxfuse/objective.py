@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from jax.extend.core import ClosedJaxpr
 
@@ -30,10 +30,18 @@ _WEIGHT_OF_MEMORY, _SMALL_PEAK = 0.1, 128 << 20
 _USUALLY_KEPT, _IF_ALL_KEPT = 1 / 3, 0.05
 # Skipping must save this part of its work's time and of the step's, and that of so many branches.
 _OF_THE_WORK, _OF_THE_STEP, _BRANCHES = 0.2, 0.001, 10
-# Up to this share, the kept rows are computed again rather than stored.
-_FEW_KEPT = 0.5
 # Scores within this part are equal.
 _TIE = 0.005
+
+
+class Verdict(NamedTuple):
+    tiles: int
+    objection: str | None
+    score: float
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return bool(self.objection), self.score
 
 
 class Objective:
@@ -66,18 +74,9 @@ class Objective:
         """Of two programs that are allowed, the one with the lower score is the better."""
         return seconds * (peak + _SMALL_PEAK) ** _WEIGHT_OF_MEMORY
 
-    def may_redo_kept_rows(self, kept: float | None) -> bool:
-        """Whether a mask keeps so few that computing them twice beats storing them."""
-        return kept is not None and kept <= _FEW_KEPT
-
-    def tiles_for_skipping(
-        self,
-        cost: SkipCost,
-        counts: Sequence[int],
-        kept: float | None,
-        share: float,
-        step: float,
-    ) -> tuple[int, str | None]:
+    def on_skipping(
+        self, cost: SkipCost, counts: Sequence[int], kept: float | None, share: float, step: float
+    ) -> "Verdict":
         """The best count, and why not to skip even so.
 
         Args:
@@ -88,14 +87,19 @@ class Objective:
         plain, usual = cost.plain_seconds, _USUALLY_KEPT if kept is None else kept
         most = plain * (1 + _IF_ALL_KEPT / min(share, 1)) if share and kept is None else math.inf
         safe = [n for n in counts if cost.seconds(n, 1) <= most]
-        holding = lambda n: self.target.seconds_to_hold(cost.tile_bytes(n))
+        holding = lambda n: self.target.seconds_to_hold(cost.tile_bytes(n) + cost.stored_bytes)
         tiles = min(safe or counts, key=lambda n: cost.seconds(n, usual) + holding(n))
+        seconds, objection = cost.seconds(tiles, usual), None
         least = max(
             _OF_THE_WORK * plain, _OF_THE_STEP * step, _BRANCHES * self.target.branch_seconds
         )
-        if plain - cost.seconds(tiles, usual) < least:
-            return tiles, "would save too little time"
-        return tiles, None if safe else "would cost too much time if every row is kept"
+        if plain - seconds < least:
+            objection = "would save too little time"
+        elif not safe:
+            objection = "would cost too much time if every row is kept"
+        return Verdict(
+            tiles, objection, self.score(seconds + holding(tiles), int(cost.stored_bytes))
+        )
 
     def objection(self, aim: Aim, before: Estimate, after: Estimate, skips: bool) -> str | None:
         """Why not to take an action, as the rest of a sentence. `skips` is of the whole program."""

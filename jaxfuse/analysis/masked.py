@@ -33,6 +33,8 @@ from jaxfuse.ir.axis_rules import Partial
 
 # How far back from a value that is still read it looks for work that might have been skipped.
 _FARTHEST = 16
+# A value is small if the largest has so many times its size.
+_NARROWER = 4
 
 
 class Known(NamedTuple):
@@ -86,8 +88,16 @@ class MaskedWork:
 
     @functools.cached_property
     def core(self) -> set[int]:
-        """The heavy work and all that follows it. Outside, only a select or a product meets a skipped row."""
-        return reachable(self.heavy, lambda at: self.rules.keys() & self.graph.successors[at])
+        """The heavy work and what follows it. Outside, only a select or a product meets a skipped row."""
+        graph, heavy = self.graph, set(self.heavy)
+        core = reachable(heavy, lambda at: self.rules.keys() & graph.successors[at])
+        largest = max((size(var) for index in core for var in graph.eqns[index].outvars), default=0)
+        is_small_zero = lambda var: var in self.known and _NARROWER * size(var) <= largest
+        for index in sorted(core - heavy, reverse=True):  # Light work on those gains nothing.
+            read = (var for var in graph.eqns[index].invars if graph.producer_of(var) in core)
+            if core.isdisjoint(graph.successors[index]) and all(map(is_small_zero, read)):
+                core.remove(index)
+        return core
 
     @property
     def unread_work(self) -> list[JaxprEqn]:

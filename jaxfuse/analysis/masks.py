@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse._jax import Atom
 from jaxfuse.analysis.rows import Rows, rule_along
-from jaxfuse.analysis.zeros import is_zero
+from jaxfuse.analysis.zeros import is_zero, keeps_values
 from jaxfuse.ir import Family, Graph, is_array, rule_for
 
 # A mask is followed back through so many equations that compute, and may have so many groups.
@@ -88,7 +88,7 @@ def index_batching_axes(eqn: JaxprEqn) -> tuple[int, ...]:
 
 
 def moves_values(eqn: JaxprEqn) -> bool:
-    return rule_for(eqn).keeps_values and rule_for(eqn).family is not Family.INDEXING
+    return keeps_values(eqn) and rule_for(eqn).family is not Family.INDEXING
 
 
 def zero_sources(graph: Graph, eqn: JaxprEqn) -> list[tuple[int, int]]:

@@ -74,6 +74,13 @@ def zeros_through(eqn: JaxprEqn, zero: Sequence[bool]) -> Zeros | None:
     return Zeros.KEPT if zero[0] else None
 
 
+def keeps_values(eqn: JaxprEqn) -> bool:
+    """A `reshard` does unless it adds up the devices' shares, or makes some."""
+    atoms = (*eqn.invars, *eqn.outvars)
+    only_moves = eqn.primitive.name == "reshard" and all(_jax.is_plain_value(x.aval) for x in atoms)
+    return rule_for(eqn).keeps_values or only_moves
+
+
 def uniform_value(graph: Graph, atom: Atom) -> Any:
     """The number in every element of a literal that is only moved and cast, or `None`."""
     casts = []
@@ -237,7 +244,7 @@ def fold_of(
     name = eqn.primitive.name
     if name == "div" and not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact):
         return None
-    if rule_for(eqn).keeps_values:
+    if keeps_values(eqn):
         return Filled(values[0]) if _casts_exactly(values[0], eqn) else None
     if name in _ARITHMETIC and all(value is not None for value in values):
         if values[0].dtype != eqn.outvars[0].aval.dtype:

@@ -47,14 +47,14 @@ class SkipCost:
         return sum(each) / self.shards
 
     @functools.cached_property
-    def _written(self) -> float:
+    def stored_bytes(self) -> float:
         made = (each for loop in self.loops for each in loop.outputs.items())
         return sum(nbytes(var) for var, part in made if isinstance(part, int)) / self.shards
 
     @functools.cached_property
     def _for_all_rows(self) -> float:
         read = sum(nbytes(v) for loop in self.loops for v, axis in loop.inputs if axis is not None)
-        moved = 2 * (read / self.shards + self._written) / self.target.bandwidth
+        moved = 2 * (read / self.shards + self.stored_bytes) / self.target.bandwidth
         return self._work([index for loop in self.loops for index, _ in loop.steps]) + moved
 
     @functools.cached_property
@@ -77,4 +77,4 @@ class SkipCost:
     @property
     def _fixed(self) -> float:
         steering = self.groups * len(self.loops) * self.target.branch_seconds
-        return self._written / self.target.bandwidth + steering
+        return self.stored_bytes / self.target.bandwidth + steering

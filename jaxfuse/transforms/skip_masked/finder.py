@@ -110,32 +110,51 @@ class SkipFinder(Finder):
     def _skips(
         self, found: Sequence[_Found], jaxpr: ClosedJaxpr, context: Context, objective: Objective
     ) -> Iterator[Skip]:
-        offers, is_limited = [], self.tile_bytes < math.inf
-        for each in found:
-            place, work = each.place, each.work
-            recomputes = is_limited or objective.may_redo_kept_rows(each.kept)
-            loops = loops_of(work, place.ties, recomputes)
-            if reason := place.obstacle(work, loops):
-                context.declined(f"masked rows are computed: {reason}", each.site)
-                continue
-            groups, split = work.masks[0].rows.groups or 1, place.split(work, loops)
-            own = [kept_loop.loop for kept_loop in loops]
-            cost = SkipCost(own, objective.target, groups, split.shards if split else 1)
-            offers.append((each, cost, recomputes))
-        step = objective.estimate(jaxpr).seconds if offers else 0
+        is_limited = self.tile_bytes < math.inf
+        ways = [
+            (each, own) for each in found if (own := _ways(each, is_limited, context, objective))
+        ]
+        step = objective.estimate(jaxpr).seconds if ways else 0
         unbounded = sum(
-            c.plain_seconds * f.place.scope.trips for f, c, _ in offers if f.kept is None
+            min(cost.plain_seconds for cost in own.values()) * each.place.scope.trips
+            for each, own in ways
+            if each.kept is None and not is_limited
         )
-        for each, cost, recomputes in offers:
-            counts = sorted({dividing_count(cost.rows, n) for n in _COUNTS})
-            small = [n for n in counts if cost.tile_bytes(n) <= self.tile_bytes] or counts[-1:]
-            share = 0 if is_limited else unbounded / (step or 1)
-            per_run = step / (each.place.scope.trips or 1)
-            tiles, objection = objective.tiles_for_skipping(cost, small, each.kept, share, per_run)
-            if objection and not self.forced:
-                context.declined(f"{SkipRows.name} {objection} (estimated)", each.site, FORCE)
+        for each, own in ways:
+            terms = each.kept, unbounded / (step or 1), step / (each.place.scope.trips or 1)
+            verdicts = {
+                recomputes: objective.on_skipping(cost, self._counts(cost), *terms)
+                for recomputes, cost in own.items()
+            }
+            recomputes, best = min(verdicts.items(), key=lambda pair: pair[1].rank)
+            if best.objection and not self.forced:
+                context.declined(f"{SkipRows.name} {best.objection} (estimated)", each.site, FORCE)
             else:
-                yield Skip(each.place.scope.site(each.position), each.number, tiles, recomputes)
+                yield Skip(
+                    each.place.scope.site(each.position), each.number, best.tiles, recomputes
+                )
+
+    def _counts(self, cost: SkipCost) -> list[int]:
+        counts = sorted({dividing_count(cost.rows, n) for n in _COUNTS})
+        return [n for n in counts if cost.tile_bytes(n) <= self.tile_bytes] or counts[-1:]
+
+
+def _ways(
+    found: _Found, is_limited: bool, context: Context, objective: Objective
+) -> dict[bool, SkipCost]:
+    """With and without recomputing, where that makes a difference."""
+    place, work, ways = found.place, found.work, dict[bool, SkipCost]()
+    for recomputes in (True,) if is_limited else (True, False):
+        loops = loops_of(work, place.ties, recomputes)
+        if reason := place.obstacle(work, loops):
+            context.declined(f"masked rows are computed: {reason}", found.site)
+            return {}
+        groups, split = work.masks[0].rows.groups or 1, place.split(work, loops)
+        shards = split.shards if split else 1
+        ways[recomputes] = SkipCost([each.loop for each in loops], objective.target, groups, shards)
+        if len(loops) == 1:
+            break
+    return ways
 
 
 _SITES = frozenset({"select_n", "mul", "dot_general", "gather"})

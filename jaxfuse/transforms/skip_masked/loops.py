@@ -11,10 +11,12 @@ from jaxfuse.analysis.masked import MaskedWork
 from jaxfuse.analysis.rows import RowRule, Rows, row_rule
 from jaxfuse.analysis.ties import Run, Ties
 from jaxfuse.analysis.tile_loops import TileLoop
+from jaxfuse.analysis.zeros import keeps_values
 from jaxfuse.ir import Family, bodies, is_inexact, nbytes, rule_for
 
-# What a loop makes itself, rather than gather it, lies within so many equations.
-_DEEPEST = 12
+# What a loop makes itself, rather than gather it, lies within so many equations. What may round
+# otherwise there must be made of so many times fewer bytes.
+_DEEPEST, _INFLATION = 12, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +115,8 @@ class _Divider:
             return gathered, {}
         operands = (each for each in zip(eqn.invars, rule.parts) if isinstance(each[0], Var))
         earlier = [self._inflation(*each, depth + 1) for each in operands]
-        if (total := sum(own for own, _ in earlier)) >= gathered:
+        total = sum(own for own, _ in earlier)
+        if total * (1 if _is_exact(eqn) else _INFLATION) >= gathered:
             return gathered, {}
         return total, {index: rule} | {i: each for _, own in earlier for i, each in own.items()}
 
@@ -135,7 +138,7 @@ class _Divider:
 def _is_exact(eqn: JaxprEqn) -> bool:
     """Whether it is light, and gives the same bits wherever it runs."""
     rule, atoms = rule_for(eqn), (*eqn.invars, *eqn.outvars)
-    moves = rule.keeps_values and (not rule.rounds or not is_inexact(eqn.invars[0]))
+    moves = keeps_values(eqn) and (not rule.rounds or not is_inexact(eqn.invars[0]))
     counts = rule.family in (Family.ARITHMETIC, Family.BROADCAST) and not any(
         map(is_inexact, atoms)
     )
