@@ -84,7 +84,10 @@ class MaskedWork:
 
     @functools.cached_property
     def heavy(self) -> list[int]:
-        return sorted(i for i, rule in self.rules.items() if _is_heavy(self.graph.eqns[i], rule))
+        """The products, or if there are none, other expensive work."""
+        eqns = self.graph.eqns
+        found = sorted(index for index, rule in self.rules.items() if _is_heavy(eqns[index], rule))
+        return [index for index in found if _has_product(eqns[index])] or found
 
     @functools.cached_property
     def core(self) -> set[int]:
@@ -94,8 +97,8 @@ class MaskedWork:
         largest = max((size(var) for index in core for var in graph.eqns[index].outvars), default=0)
         is_small_zero = lambda var: var in self.known and _NARROWER * size(var) <= largest
         for index in sorted(core - heavy, reverse=True):  # Light work on those gains nothing.
-            read = (var for var in graph.eqns[index].invars if graph.producer_of(var) in core)
-            if core.isdisjoint(graph.successors[index]) and all(map(is_small_zero, read)):
+            read = [var for var in graph.eqns[index].invars if graph.producer_of(var) in core]
+            if core.isdisjoint(graph.successors[index]) and len(read) == 1 and is_small_zero(*read):
                 core.remove(index)
         return core
 

@@ -30,6 +30,10 @@ from jaxfuse.transforms.skip_masked.weights import ShareWeights
 _COUNTS = [2**power for power in range(1, 10)]
 # Groups leave more tiles half empty, so they must skip so many times the work.
 _FOR_GROUPS = 1.25
+# Up to this share, the kept rows are computed again rather than stored among all the others.
+_FEW_KEPT = 0.5
+# What is known to keep more, as dropout does, is no mask.
+_MOST_KEPT = 0.75
 # While a limit looks for a plan, a tile takes this part of the aim. It may be doubled so many times later.
 _FIRST_TILE, _DOUBLINGS = 1 / 8, 4
 
@@ -144,7 +148,8 @@ def _ways(
 ) -> dict[bool, SkipCost]:
     """With and without recomputing, where that makes a difference."""
     place, work, ways = found.place, found.work, dict[bool, SkipCost]()
-    for recomputes in (True,) if is_limited else (True, False):
+    is_cheap = found.kept is not None and found.kept <= _FEW_KEPT
+    for recomputes in (True,) if is_limited or is_cheap else (True, False):
         loops = loops_of(work, place.ties, recomputes)
         if reason := place.obstacle(work, loops):
             context.declined(f"masked rows are computed: {reason}", found.site)
@@ -166,11 +171,12 @@ def _best_masks(
     """Those with the most work, of which no two claim the same."""
     graph, found, obstacles = place.graph, [], dict[Var, tuple[int, int | None]]()
     for index, number, mask in candidates:
-        work = place.work_of(mask)
-        for reader in itertools.islice(work.obstacles(), int(not mask.picker)):
+        if ((kept := candidates.most_kept(mask, place.constants)) or 0) > _MOST_KEPT:
+            continue
+        work, is_written = place.work_of(mask), not _jax.is_backward(graph.eqns[index])
+        for reader in itertools.islice(work.obstacles(), int(is_written and not mask.picker)):
             obstacles.setdefault(mask.var, (index, reader))
         if work.heavy and (work.unread_work or not candidates.is_weights(mask)):
-            kept = candidates.most_kept(mask, place.constants)
             found.append(_Found(place, index, number, work, kept))
 
     def worth(each: _Found) -> float:

@@ -13,10 +13,12 @@ from jaxfuse.analysis.ties import Run, Ties
 from jaxfuse.analysis.tile_loops import TileLoop
 from jaxfuse.analysis.zeros import keeps_values
 from jaxfuse.ir import Family, bodies, is_inexact, nbytes, rule_for
+from jaxfuse.ir.axis_rules import AxisRule
 
 # What a loop makes itself, rather than gather it, lies within so many equations. What may round
 # otherwise there must be made of so many times fewer bytes.
 _DEEPEST, _INFLATION = 12, 4
+_WHOLE = AxisRule((None,), (None,))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +106,7 @@ class _Divider:
     def _making(self, var: Var, rows: Rows, depth: int = 0) -> tuple[int, dict[int, RowRule]]:
         """The fewest bytes to gather for a value from before the work, and what makes it of those."""
         if not isinstance(rows.axes[-1], int):
-            return 0, {}
+            return 0, self._turning(var, rows)
         index, gathered = self._graph.producer.get(var), nbytes(var)
         if index is None or index in self._work.core or depth == _DEEPEST or not rows.all_in(var):
             return gathered, {}
@@ -120,6 +122,14 @@ class _Divider:
             return gathered, {}
         return total, {index: rule} | {i: each for _, own in earlier for i, each in own.items()}
 
+    def _turning(self, var: Var, rows: Rows) -> dict[int, RowRule]:
+        """A product reads transposed weights in place, but only if the transposition is beside it."""
+        eqn = self._graph.maker(var)
+        if not eqn or eqn.primitive.name != "transpose" or rows.group is not None:
+            return {}
+        is_early = self._graph.producer[var] not in self._phase
+        return {self._graph.producer[var]: RowRule((rows, rows), _WHOLE)} if is_early else {}
+
     def _loop(self, members: dict[int, RowRule], outputs: list[Var]) -> KeptLoop | None:
         ways: dict[tuple[Var, int | None], Rows] = {}
         for index, rule in members.items():
@@ -129,6 +139,11 @@ class _Divider:
                 way = rows if axis is not None else rows._replace(axes=(None,), lengths=())
                 if isinstance(var, Var) and ways.setdefault((var, axis), way) != way:
                     return None
+        turned = (
+            self._graph.eqns[i].outvars[0] for i, rule in members.items() if rule.tile is _WHOLE
+        )
+        if not {var for var, axis in ways if axis is not None}.isdisjoint(turned):
+            return None
         tiles = {index: rule.tile for index, rule in members.items() if rule.tile}
         rows = self._work.masks[0].rows
         loop = TileLoop.of(self._graph, rows.total // (rows.groups or 1), tiles, outputs=outputs)
