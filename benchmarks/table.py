@@ -8,7 +8,7 @@ import sys
 import jax
 
 import jaxfuse
-from benchmarks import against_experts, published  # noqa: F401  They add to BENCHMARKS.
+from benchmarks import against_experts, published, skipping  # noqa: F401  They add to BENCHMARKS.
 from benchmarks.targets import BENCHMARKS
 
 PUBLISHERS = "diffusers", "keras", "transformers"

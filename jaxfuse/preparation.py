@@ -18,7 +18,7 @@ from jaxfuse.donation.aliasing import Donation, StateFilter, plan_donation
 from jaxfuse.donation.sharing import SharedBuffers
 from jaxfuse.errors import JaxfuseError, MemoryLimitError
 from jaxfuse.fitting import Fitting, announce, logger
-from jaxfuse.passes import default_passes
+from jaxfuse.passes import TileRows, default_passes
 from jaxfuse.passes.settings import are_built_in, as_finders
 from jaxfuse.planner.cache import Entry, PlanCache
 from jaxfuse.planner.limit import Fit, Measured
@@ -150,8 +150,9 @@ class Programs:
         if not usual and limit is None:
             plain = Rewritten(search.jaxpr, search.jaxpr, turns=tuple(start))
             return Prepared(program_of(plain), context, plain)
-        is_default = tuple(self._passes) == default_passes()
-        options = limit, is_default, self._offload, self.state_filter
+        defaults = default_passes()
+        may_fit = TileRows() in self._passes and all(each in defaults for each in self._passes)
+        options = limit, may_fit, self._offload, self.state_filter
         fitting = Fitting(call, search, usual, program_of, *options)
         cache, cached, fit = None, None, None
         if may_be_cached and not context.nested and are_built_in(usual):

@@ -36,6 +36,7 @@ APPLIED = {
     "report.md": {"TileRows"},
     "safe-where.md": {"SafeWhere"},
     "select-to-cond.md": {"SelectToCond"},
+    "skip-masked.md": {"SkipMasked"},
     "tile-rows.md": {"TileRows"},
     "writing-a-pass.md": {"SquareByProduct"},
 }

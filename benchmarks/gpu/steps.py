@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from benchmarks import images, workloads
-from benchmarks.experts import llm, patterns
+from benchmarks.experts import llm, masked, patterns
 from benchmarks.measure import MIB, entrant, fuse, jit, race
 from jaxfuse.context import estimate_in
 from jaxfuse.cost.compiled import read_figures
@@ -37,6 +37,8 @@ BY_DEFAULT = {
         name: patterns.PATTERNS[name]
         for name in ("embedding", "stacked_cast", "stacked_copy", "label_gather")
     },
+    "masked_tokens": masked.masked_tokens,
+    "dense_experts": masked.dense_experts,
     "muon": muon_step,
     "convnet": images.convnet,
 }

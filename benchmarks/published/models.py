@@ -5,11 +5,13 @@ Each builder returns `(loss, params, statistics, batch)`, with
 width and vocabulary, two layers, and 2,048 tokens.
 """
 
+import functools
 import os
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from benchmarks.experts.patterns import cross_entropy, integers, normal
 
@@ -46,18 +48,35 @@ def llama():
     return _next_token(*model, integers(0, 32000, 1, 2048))
 
 
-def bert():
-    """An encoder, with dropout and padding."""
-    model, params = _from_transformers("FlaxBertForMaskedLM", "BertConfig", num_hidden_layers=2)
+def bert_loss(model, params, statistics, batch, key, gathered=None):
+    """By hand, the head gets only so many `gathered` tokens, among them all that have a label."""
+    tokens, labels = batch
+    hidden = tokens % 7 == 0
+    if gathered:
+        from transformers.models.bert.modeling_flax_bert import FlaxBertModule
 
-    def loss(params, statistics, batch, key):
-        tokens, labels = batch
+        inputs = tokens, tokens > 0, 0 * tokens, jnp.broadcast_to(jnp.arange(128), tokens.shape)
+        encoder = FlaxBertModule(model.config, add_pooling_layer=False)
+        options = {"deterministic": False, "rngs": {"dropout": key}}
+        states = encoder.apply({"params": params["bert"]}, *inputs, **options)[0]
+        rows = jnp.argsort(~hidden.ravel())[:gathered]
+        states, labels, hidden = (
+            lax.collapse(each, 0, 2)[rows] for each in (states, labels, hidden)
+        )
+        table = params["bert"]["embeddings"]["word_embeddings"]["embedding"]
+        head = lambda module: module.cls(states, shared_embedding=table)
+        logits = model.module.apply({"params": params}, method=head)
+    else:
         logits = model(tokens, tokens > 0, params=params, dropout_rng=key, train=True).logits
-        hidden = tokens % 7 == 0
-        losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1]))
-        return (losses * hidden).sum() / hidden.sum(), statistics
+    losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1]))
+    return (losses * hidden).sum() / hidden.sum(), statistics
 
-    return loss, params, (), (integers(0, 30522, 16, 128), integers(1, 30522, 16, 128))
+
+def bert(loss=bert_loss):
+    """An encoder, with dropout and padding. One token in seven has a label."""
+    model, params = _from_transformers("FlaxBertForMaskedLM", "BertConfig", num_hidden_layers=2)
+    batch = integers(0, 30522, 16, 128), integers(1, 30522, 16, 128)
+    return functools.partial(loss, model), params, (), batch
 
 
 def vit():

@@ -51,6 +51,13 @@ def test_a_step_too_large_for_its_device_is_fitted_with_one_line(device_of, capl
     assert peak_bytes(jaxfuse.fuse(step, passes=()).lower(*ARGS).compile()) > 3 << 19
 
 
+def test_leaving_a_default_pass_out_still_fits_it(device_of):
+    """As a step does that was pickled before that pass was added."""
+    device_of(3 << 19)
+    passes = [each for each in jaxfuse.default_passes() if each != jaxfuse.SkipMasked()]
+    assert peak_under(passes=passes) <= 3 << 19
+
+
 @pytest.mark.parametrize("size", [4 << 20, 1 << 30], ids=["near", "far"])
 def test_a_step_that_fits_compiles_once(device_of, caplog, size):
     device_of(size)
