@@ -23,6 +23,7 @@ from jaxfuse.ir import (
     Price,
     holds,
     is_array,
+    is_inexact,
     primitives,
     reachable,
     rule_for,
@@ -192,8 +193,9 @@ class MaskedWork:
         known = ChainMap(numbers, self._constants)  # type: ignore[arg-type]
         if name == "select_n" and steering is not None:
             cases = [*enumerate(eqn.invars[1:])]
-            if isinstance(steering, Unlike):  # An index out of range picks the first or the last.
-                picked = [case for at, case in cases if at != steering.number]
+            if isinstance(steering, Unlike):  # An index out of range may pick any.
+                may_exceed = len(cases) < steering.cases
+                picked = [case for at, case in cases if at != steering.number or may_exceed]
             else:
                 picked = [case for at, case in cases if at == steering]
             values = [value_of(case, known) for case in picked]
@@ -204,6 +206,10 @@ class MaskedWork:
                 return [], False
             is_copy = moves_values(eqn) and first.aval.dtype == eqn.outvars[0].aval.dtype
             return [], steering if is_copy else None
+        # A known zero may be 0 * inf. That NaN may vanish, but not steer a select to a skipped row.
+        hides_nan = is_inexact(first) and not is_inexact(eqn.outvars[0])
+        if name == "convert_element_type" and hides_nan and first is not self.masks[0].var:
+            return [], None
         # In the backward pass, a divisor belongs to the work that is thrown away.
         divisor = value_of(eqn.invars[1], known) if name == "div" else None
         divides = sensitivity.is_backward(eqn, self._in_backward) or _is_normal(divisor)

@@ -23,9 +23,10 @@ PICKERS = frozenset({"gather", "scatter", "scatter-add"})
 
 @dataclasses.dataclass(frozen=True)
 class Unlike:
-    """Any integer but this one, as the index of a `switch` is in the rows that skip a branch."""
+    """Any index of so many `cases` but this one, as that of a `switch` in the rows that skip a branch."""
 
     number: int
+    cases: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,7 @@ def masks_at(graph: Graph, index: int) -> Iterator[Mask]:
         yield from (Mask(indices, rows, picker=eqn) for rows in _grouped(first[0], sorted(axes)))
     elif name == "select_n":
         cases = range(len(eqn.invars) - 1)
-        for off in cases if len(cases) == 2 else map(Unlike, cases):
+        for off in cases if len(cases) == 2 else (Unlike(at, len(cases)) for at in cases):
             yield from _origins(graph, first[0], _long_axes(first[0]), off, _DEEPEST)
     elif name in ("mul", "dot_general"):
         for atom in eqn.invars:
@@ -128,9 +129,11 @@ def _origins(graph: Graph, atom: Atom, axes: list[int], off: Any, depth: int) ->
 
 def _is_copy(eqn: JaxprEqn, off: Any) -> bool:
     """Whether the operand is `off` wherever the result is."""
-    before, after = (each[0].aval.dtype for each in (eqn.invars or eqn.outvars, eqn.outvars))
+    if not moves_values(eqn):
+        return False
+    before, after = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
     keeps_zero = off == 0 and after != np.dtype(bool)
-    return moves_values(eqn) and (before in (after, bool) or keeps_zero)
+    return before == after or keeps_zero or (before == np.dtype(bool) and off in (0, 1))
 
 
 def _axes_in(eqn: JaxprEqn, operand: int, axes: list[int]) -> list[int] | None:

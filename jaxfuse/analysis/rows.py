@@ -62,6 +62,14 @@ class RowRule:
 
 def row_rule(eqn: JaxprEqn, position: int, rows: Rows) -> RowRule | None:
     """The rule in which the operand or result at `position` holds all of the `rows`."""
+    if not (rule := _rule_with(eqn, position, rows)):
+        return None
+    # A literal may be an array. It is no input of a loop, so nothing would gather its rows.
+    is_written = any(own.held and not isinstance(x, Var) for x, own in zip(eqn.invars, rule.parts))
+    return RowRule(rule.parts, None) if is_written else rule
+
+
+def _rule_with(eqn: JaxprEqn, position: int, rows: Rows) -> RowRule | None:
     found = [rule_along(eqn, position, axis) for axis in rows.held]
     rules = [rule for rule in found if rule]
     grouped, along = rules[: bool(rows.groups)], rules[bool(rows.groups) :]
@@ -84,11 +92,15 @@ def row_rule(eqn: JaxprEqn, position: int, rows: Rows) -> RowRule | None:
 
 def rule_along(eqn: JaxprEqn, position: int, axis: int) -> AxisRule | None:
     """One in which every value has the axis at the same length, and none counts along it."""
-    atoms = (*eqn.invars, *eqn.outvars)
-    length = atoms[position].aval.shape[axis]
+    length = (*eqn.invars, *eqn.outvars)[position].aval.shape[axis]
     rule = AxisWalk(length, indexed=bool(bodies(eqn))).rule_at(eqn, position, axis)
-    held = zip(atoms, _parts(rule)) if rule else ()
-    return rule if all(x.aval.shape[at] == length for x, at in held if type(at) is int) else None
+    return rule if rule and _has_one_length(eqn, rule) else None
+
+
+def _has_one_length(eqn: JaxprEqn, rule: AxisRule) -> bool:
+    """Whether no value has more merged in behind each row."""
+    held = zip((*eqn.invars, *eqn.outvars), _parts(rule))
+    return len({x.aval.shape[at] for x, at in held if type(at) is int}) <= 1
 
 
 def _parts(rule: AxisRule) -> tuple[Part, ...]:
@@ -128,6 +140,8 @@ def _joined(
     kinds = {tuple(type(p) is int or p for p in _parts(rule)) for rule in along}
     every = [*along, *grouped]
     if len(kinds) > 1 or any(rule.positional or _cuts_inside(eqn, rule) for rule in every):
+        return None
+    if not all(_has_one_length(eqn, rule) for rule in every):  # In a body, as a reshape may.
         return None
     inner: list[dict[int, AxisRule]] = []
     for number, body in enumerate(bodies(eqn)):

@@ -46,6 +46,11 @@ class Skip(NamedTuple):
     recomputes: bool
 
 
+class _Claim(NamedTuple):
+    work: MaskedWork
+    loops: Sequence[KeptLoop]
+
+
 @dataclasses.dataclass(frozen=True)
 class SkipRows(Action):
     """With `by_capacity`, a branch takes the place of each loop of unknown length."""
@@ -66,16 +71,17 @@ class SkipRows(Action):
             if not (skips := [Skip(*each) for each in self.skips if each[0][:-1] == scope.path]):
                 return body
             place = Place(body, scope, shardings, context)
-            edit, taken = Edit(place.graph), list[KeptLoop]()
+            edit, taken = Edit(place.graph), list[_Claim]()
             for skip in skips:
                 site = body.eqns[skip.site[-1]]
                 masks = masks_at(place.graph, skip.site[-1])
                 work = place.work_of(next(itertools.islice(masks, skip.mask, None)))
                 loops = loops_of(work, place.ties, skip.recomputes)
-                if reason := place.obstacle(work, loops) or _clash(taken, loops):
+                claim = _Claim(work, loops)
+                if reason := place.obstacle(work, loops) or _clash([*taken, claim]):
                     context.declined(reason, site)
                     continue
-                taken += loops
+                taken.append(claim)
                 split = place.split(work, loops)
                 for each in loops:
                     _splice(edit, OnKeptRows(work, each, skip.tiles, self.by_capacity, split))
@@ -164,19 +170,31 @@ def _splice(edit: Edit, fun: OnKeptRows) -> None:
     edit.replace({*makers}, marked, inputs, list(loop.outputs))
 
 
-def _clash(taken: Sequence[KeptLoop], new: Sequence[KeptLoop]) -> str | None:
+def _clash(claims: Sequence[_Claim]) -> str | None:
     """Two masks may claim the same work, or each have a loop that would wait for the other's."""
-    if not taken:
+    if len(claims) == 1:
         return None
-    graph, loops = new[0].loop.graph, [each.loop for each in (*taken, *new)]
-    made = [set(graph.producers(loop.outputs)) for loop in loops]
-    awaited = [graph.ancestors(loop.rules) for loop in loops]
+    if any(itertools.starmap(_reaches_into, itertools.permutations(claims, 2))):
+        return "its work overlaps with that of another mask"
+    graph, made, awaited = claims[0].work.graph, [], []
+    for work, loops in claims:
+        masks = graph.producers(mask.var for mask in work.masks)
+        made += [set(graph.producers(each.loop.outputs)) for each in loops]
+        awaited += [graph.ancestors([*masks, *each.loop.rules]) for each in loops]
     waits = {
-        i: [j for j in range(len(loops)) if j != i and made[j] & awaited[i]]
-        for i in range(len(loops))
+        i: [j for j in range(len(made)) if j != i and made[j] & awaited[i]]
+        for i in range(len(made))
     }
     try:
         graphlib.TopologicalSorter(waits).prepare()
     except graphlib.CycleError:
         return "its work is interleaved with that of another mask"
     return None
+
+
+def _reaches_into(own: _Claim, other: _Claim) -> bool:
+    """Whether it needs what only the other's loops may make. Elsewhere, skipped rows would feed that."""
+    handed_on = {var for each in other.loops for var in each.loop.outputs}
+    masks = own.work.graph.producers(m.var for m in own.work.masks if m.var not in handed_on)
+    needed = itertools.chain(masks, *(each.loop.rules for each in own.loops))
+    return not other.work.core.isdisjoint(needed)

@@ -168,8 +168,8 @@ def _kept_rows(mask: Mask, value: Any) -> Any:
     rows = mask.rows
     if mask.picker:
         keep = _named_entries(mask.picker, flat.on_major_axis(value, None))
-    elif isinstance(mask.off, Unlike):
-        keep = value == mask.off.number
+    elif isinstance(mask.off, Unlike):  # An index out of range may pick any case.
+        keep = (value == mask.off.number) | (value < 0) | (value > mask.off.cases - 1)
     else:
         keep = value != np.asarray(mask.off).astype(value.dtype)
     keep = flat.merged(
