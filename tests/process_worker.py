@@ -22,7 +22,7 @@ import jaxfuse
 from benchmarks.workloads import place
 from jaxfuse._jax import meeting
 from jaxfuse.cost.compiled import read_figures
-from jaxfuse.kernels import agreement, probe
+from jaxfuse.kernels import agreement, probe, trials
 from jaxfuse.kernels.mosaic import Mosaic
 from jaxfuse.planner import cache, capacity
 from jaxfuse.tolerance import first_difference
@@ -162,7 +162,7 @@ def verdicts(process):
         backend = type("Named", (Mosaic,), {"title": title})(interpret=False)
         try:
             jax.eval_shape(lambda: probe.require(backend, devices or jax.devices()))
-        except (probe.Unusable, agreement.NoAnswer) as error:
+        except (trials.Unusable, agreement.NoAnswer) as error:
             return str(error)
 
     probe._try_out = try_out

@@ -1,4 +1,4 @@
-"""Steps that compute rows which a mask then throws away, each beside the fix by hand.
+"""Steps that compute rows or blocks which a mask then throws away, each beside the fix by hand.
 
 Each builder returns `(step, state, batch)` with `step(state, batch) -> state`. `kept` is the share
 of the rows that the batch's mask keeps: it changes the data, never the program.
@@ -8,6 +8,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from benchmarks import workloads as w
@@ -165,3 +166,109 @@ def rare_branch(by_hand=False, kept=0.05):
         return p, jax.vmap(one)(done, worlds)
 
     return step, (mlp_weights(0, 96), normal(2, 2048, 96)), integers(3, 1000, 2048) < 1000 * kept
+
+
+def attend(q, k, v, seen):
+    return jax.nn.softmax(jnp.where(seen, q @ k.mT / 8, -1e30)) @ v
+
+
+def attention_training(mix, **batch):
+    def loss(layers, batch):
+        x = batch["x"]
+        for p in layers:
+            q, k, v = (x @ p["in"]).reshape(-1, 3, 4, 64).transpose(1, 2, 0, 3)
+            x = x + mix(q, k, v, batch).swapaxes(0, 1).reshape(x.shape) @ p["out"]
+        return (x**2).mean()
+
+    layers = [
+        {"in": normal(n, 256, 768, scale=0.06), "out": normal(n + 1, 256, 256, scale=0.06)}
+        for n in (0, 2)
+    ]
+    return w.training(loss, layers, {"x": normal(4, 4096, 256), **batch})
+
+
+def banded(by_hand=False, window=4096):
+    """Causal attention over 4,096 tokens, each of which sees the last `window`.
+
+    By hand: a tile of queries reads only the keys that one of them sees.
+    """
+
+    def seen(queries, keys):
+        behind = queries[:, None] - keys
+        return (behind >= 0) & (behind < window)
+
+    def whole(q, k, v, _):
+        return attend(q, k, v, seen(jnp.arange(4096), jnp.arange(4096)))
+
+    def one_head(q, k, v):
+        def tile(a, b):
+            low = max(a - window + 1, 0) // 64 * 64
+            part = lambda *args: attend(*args, seen(jnp.arange(a, b), jnp.arange(low, b)))
+            return jax.checkpoint(part, prevent_cse=False)(q[a:b], k[low:b], v[low:b])
+
+        return jnp.concatenate([tile(a, a + 256) for a in range(0, 4096, 256)])
+
+    tiled = lambda q, k, v, _: lax.map(lambda head: one_head(*head), (q, k, v))
+    return attention_training(tiled if by_hand else whole)
+
+
+def packed(by_hand=False, documents=8):
+    """Causal attention within documents, whose ends the batch brings as segment ids.
+
+    By hand: each tile of queries loops over the tiles of keys from its first document's start on.
+    A softmax is streamed through them, and the backward pass starts from its logsumexp.
+    """
+    size = 256
+    cut = lambda a, i: lax.dynamic_slice_in_dim(a, i * size, size, a.ndim // 2)
+    add = lambda a, i, part: lax.dynamic_update_slice_in_dim(a, cut(a, i) + part, i * size, 1)
+
+    def seen(rows, keys, ids_of_rows, ids_of_keys):
+        return (rows[:, None] >= keys) & (ids_of_rows[:, None] == ids_of_keys)
+
+    def scores(q, k, ids, i, j):
+        at = jnp.arange(size)
+        mask = seen(i * size + at, j * size + at, cut(ids, i), cut(ids, j))
+        return jnp.where(mask, cut(q, i) @ cut(k, j).mT / 8, -1e30)
+
+    def over_keys(ids, i, visit, start):
+        return lax.fori_loop(jnp.searchsorted(ids, ids[i * size]) // size, i + 1, visit, start)
+
+    def forward(q, k, v, ids):
+        def rows(i):
+            def visit(j, carry):
+                out, total = carry
+                s = scores(q, k, ids, i, j)
+                new = jnp.logaddexp(total, jax.nn.logsumexp(s, -1, keepdims=True))
+                return out * jnp.exp(total - new) + jnp.exp(s - new) @ cut(v, j), new
+
+            return over_keys(
+                ids, i, visit, (jnp.zeros_like(cut(q, i)), jnp.full((4, size, 1), -1e30))
+            )
+
+        out, total = (
+            lax.collapse(a.swapaxes(0, 1), 1, 3) for a in lax.map(rows, jnp.arange(4096 // size))
+        )
+        return out, (q, k, v, ids, out, total)
+
+    def backward(saved, g):
+        q, k, v, ids, out, total = saved
+        delta = (g * out).sum(-1, keepdims=True)
+
+        def visit(i, j, grads):
+            p = jnp.exp(scores(q, k, ids, i, j) - cut(total, i))
+            d = p * (cut(g, i) @ cut(v, j).mT - cut(delta, i)) / 8
+            parts = d @ cut(k, j), d.mT @ cut(q, i), p.mT @ cut(g, i)
+            return tuple(map(add, grads, (i, j, j), parts))
+
+        rows = lambda i, grads: over_keys(ids, i, partial(visit, i), grads)
+        return *lax.fori_loop(0, 4096 // size, rows, (jnp.zeros_like(q),) * 3), None
+
+    streamed = jax.custom_vjp(lambda *args: forward(*args)[0])
+    streamed.defvjp(forward, backward)
+
+    def mix(q, k, v, batch):
+        ids, at = batch["ids"], jnp.arange(4096)
+        return streamed(q, k, v, ids) if by_hand else attend(q, k, v, seen(at, at, ids, ids))
+
+    ends = np.random.default_rng(0).choice(4096, documents - 1, replace=False)
+    return attention_training(mix, ids=(jnp.arange(4096)[:, None] > ends).sum(1))

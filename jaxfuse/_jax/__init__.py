@@ -56,6 +56,7 @@ from jaxfuse._jax.extending import (
     kernel_context,
     open_to_checkify_and_remat,
     variant_of,
+    without_varying_checks,
 )
 from jaxfuse._jax.jaxprs import (
     batch_jaxpr,

@@ -67,6 +67,10 @@ def open_to_checkify_and_remat(
     pe.partial_eval_jaxpr_custom_rules[primitive] = split
 
 
+def without_varying_checks() -> Any:
+    return config._check_vma(False)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Gpu(jax.sharding.AbstractDevice):
     """Triton reads its kind. Mosaic reads its capability, and without one assumes Hopper."""

@@ -110,10 +110,10 @@ class MaskedWork:
 
     def obstacles(self) -> Iterator[int | None]:
         """If no product is left unread, what reads the dropped rows of one. `None` returns them."""
-        if not any(map(_has_product, self.unread_work)):
-            yield from (
-                reader for var, rows, reader in self._read if self._comes_of_work(var, rows)
-            )
+        tested = test.invars if (test := self.graph.maker(self.masks[0].var)) else []
+        for var, rows, reader in [] if any(map(_has_product, self.unread_work)) else self._read:
+            if not any(each is var for each in tested) and self._comes_of_work(var, rows):
+                yield reader
 
     def _follow_known(self, mask: Mask) -> None:
         graph, pending, queued = self.graph, list[int](), set[int]()

@@ -88,6 +88,7 @@ class Target:
         mapping_bandwidth: The bytes of that memory that can be mapped.
         cache_bytes: A temporary up to this size is likely to be in a cache.
         fastest_tile_bytes: Tiles of this size stay in a cache from one kernel to the next.
+        block_bytes: A block of attention's scores is large enough to hide its launches from this size on.
         wake_seconds: What a kernel that is shared among threads takes on top.
         free_flops_per_byte: Work this cheap is done again sooner than its result is stored and read.
         launch_bound_elements: Up to here, updating an array takes less time than a launch does.
@@ -111,6 +112,7 @@ class Target:
     mapping_bandwidth: float = math.inf
     cache_bytes: int = 8 << 20
     fastest_tile_bytes: float = math.inf
+    block_bytes: int = 256 << 20
     wake_seconds: float = 0
     free_flops_per_byte: float = 8
     launch_bound_elements: int = 2**16
@@ -167,6 +169,7 @@ CPU = Target(
     resident_bytes=128 << 20,
     mapping_bandwidth=2 * _GB,
     fastest_tile_bytes=2 << 20,
+    block_bytes=1 << 20,
     wake_seconds=10e-6,
 )
 

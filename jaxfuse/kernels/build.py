@@ -14,6 +14,7 @@ from jaxfuse.kernels.generate import run_group
 from jaxfuse.kernels.group import Group
 from jaxfuse.kernels.mosaic import Mosaic
 from jaxfuse.kernels.primitive import kernel_scope
+from jaxfuse.kernels.trials import first_line
 from jaxfuse.kernels.triton import Triton
 
 _BACKENDS: dict[str, type[Mosaic | Triton]] = {"mosaic": Mosaic, "triton": Triton}
@@ -38,10 +39,6 @@ def backends(name: str, interpret: bool, device: jax.Device) -> list[Backend]:
     if not capability[:1].isdigit():  # AMD's GPUs have a name in this place.
         raise Unsupported(f"kernels need an NVIDIA GPU, not {device.device_kind}")
     return [each(False, device.device_kind, capability) for each in allowed]
-
-
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,6 +5,7 @@ from jaxfuse.passes.batch_repeats import BatchRepeats
 from jaxfuse.passes.chain_updates import ChainUpdates
 from jaxfuse.passes.coalesce_collectives import CoalesceCollectives
 from jaxfuse.passes.fold_scatters import FoldScatters
+from jaxfuse.passes.fuse_attention import FuseAttention
 from jaxfuse.passes.fuse_elementwise import FuseElementwise
 from jaxfuse.passes.release_buffers import ReleaseBuffers
 from jaxfuse.passes.safe_where import SafeWhere
@@ -18,6 +19,7 @@ __all__ = [
     "ChainUpdates",
     "CoalesceCollectives",
     "FoldScatters",
+    "FuseAttention",
     "FuseElementwise",
     "ReleaseBuffers",
     "SafeWhere",
@@ -35,6 +37,7 @@ def default_passes() -> tuple[Pass, ...]:
         SelectToCond(),
         FoldScatters(),
         SinkIntoLoops(),
+        FuseAttention(),
         SkipMasked(),
         TileRows(),
         CoalesceCollectives(),

@@ -9,6 +9,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxfuse.context import Context, Pass
 from jaxfuse.passes import (
     ChainUpdates,
+    FuseAttention,
     ReleaseBuffers,
     SafeWhere,
     SelectToCond,
@@ -63,7 +64,9 @@ def shrinker_for(search: Search, usual: Sequence[Finder], offload: bool) -> Shri
     """A limit may use the rewrites that save memory, also those that the user's passes leave out."""
     finders, absent = list(usual), lambda kind: not any(type(each) is kind for each in usual)
     if absent(TileRows):  # Tiles come before all but skipping.
-        skipping = itertools.takewhile(lambda f: isinstance(f, SelectToCond | SkipMasked), usual)
+        skipping = itertools.takewhile(
+            lambda f: isinstance(f, SelectToCond | FuseAttention | SkipMasked), usual
+        )
         finders.insert(len([*skipping]), TileRows())
     finders += [kind() for kind in (ChainUpdates, ReleaseBuffers) if absent(kind)]
     finders += [CutMarginsFirst(), JoinShardMaps(), RecomputeAcross(), SegmentLoops()]

@@ -56,7 +56,8 @@ class Search:
 
     def best(self, settings: Settings) -> Rewritten:
         finders = list(filter(None, settings))
-        for at, (own, later) in enumerate(itertools.pairwise(list(finders))):
+        for at in reversed(range(len(finders) - 1)):
+            own, later = finders[at : at + 2]
             if own.gives_way and not own.is_forced and later.is_forced and later.resort is None:
                 finders[at : at + 2] = later, own
         return self._after(tuple(finders))[0]

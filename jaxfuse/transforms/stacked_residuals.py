@@ -1,6 +1,7 @@
 """Recomputing in a backward `scan` what a forward one stacked for it."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
@@ -33,9 +34,12 @@ class StackedResiduals:
 
 
 def plan_stacked(
-    stacks: ScanResiduals, target: Target, flops_per_byte: float
+    stacks: ScanResiduals,
+    target: Target,
+    flops_per_byte: float,
+    region: Collection[int] | None = None,
 ) -> StackedResiduals | None:
-    """How to stack fewer bytes, if that can be done at this price."""
+    """How to stack fewer bytes, if that can be done at this price. Only the `region` is repeated."""
     earlier, later = stacks.loops
     read_by_checkpoint = {
         var
@@ -55,7 +59,9 @@ def plan_stacked(
     kept = variables(var for y, var in named if y not in residuals)
     needed, free = variables(residuals.values()), {*consts, *xs, *kept}
     ties = Ties.across(stacks.graph, stacks.writer, stacks.reader)
-    cut = cheapest_cut(ties, target, range(len(body.eqns)), needed, flops_per_byte, free)
+    whole = range(len(body.eqns))
+    pinned = {var for at in whole if region and at not in region for var in body.eqns[at].outvars}
+    cut = cheapest_cut(ties, target, whole, needed, flops_per_byte, free, pinned)
     stacked = [var for var in cut.stored if var not in {*consts, *xs}]
     stored = sum(nbytes(var) for var in stacked if var not in free)
     if (freed := (sum(map(nbytes, needed)) - stored) * later.length) <= 0:

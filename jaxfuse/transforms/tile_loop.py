@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
 
@@ -79,6 +80,13 @@ def splice(edit: Edit, loop: TileLoop, fun: FlatFunction) -> None:
     """Has `fun`, which runs the loop, supply its outputs. What others still read stays too."""
     last = loop.graph.producers(loop.outputs)
     edit.replace({*last}, with_its_derivative(loop, fun), loop.arguments, list(loop.outputs))
+
+
+def bounded_loop(step: Callable[[Any, Any], Any], start: Any, trips: Any, most: int) -> Any:
+    """Folds `step(state, trip)`. The bound in its test tells the estimate how long it can be."""
+    goes_on = lambda state: state[0] < lax.min(trips, np.int32(most))
+    advance = lambda state: (state[0] + 1, step(state[1], state[0]))
+    return lax.while_loop(goes_on, advance, (jnp.zeros_like(trips), start))[1]
 
 
 def _fold_tiles(

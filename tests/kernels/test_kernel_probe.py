@@ -12,7 +12,7 @@ from jax.experimental import topologies
 
 import jaxfuse
 from jaxfuse.cost import offline
-from jaxfuse.kernels import probe
+from jaxfuse.kernels import probe, trials
 from jaxfuse.kernels.build import Unsupported, backends
 from jaxfuse.kernels.generate import run_group
 from jaxfuse.transforms import fuse_elementwise
@@ -35,7 +35,7 @@ def fused(policy="always"):
 
 @pytest.fixture(autouse=True)
 def nothing_tried_yet(monkeypatch):
-    monkeypatch.setattr(probe, "_faults", {})
+    monkeypatch.setattr(trials, "_faults", {})
     monkeypatch.setattr(fuse_elementwise, "_warned", set())
 
 

@@ -87,7 +87,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_masked_loss_and_its_gradient_run_on_the_kept_rows(name):
-    skips_all(jax.value_and_grad(LOSSES[name], (0, 1)), PARAMS, X)
+    skips_all(jax.value_and_grad(LOSSES[name], (0, 1)), PARAMS, X, left=name == "dot")
 
 
 @pytest.mark.parametrize("name", ["where", "for each sequence", "checkpoint"])
@@ -447,9 +447,10 @@ def test_by_default_it_leaves_what_would_not_gain(loss, last):
 
 
 def test_a_limit_gets_smaller_tiles_and_still_skips():
-    step, *args = shapes(masked.masked_tokens)
+    step = jax.grad(lambda head, x, keep: jnp.cumsum(jnp.sin(x @ head), -1).max(-1).sum(where=keep))
+    args = jax.eval_shape(lambda: (normal(256, 8192), normal(4096, 256), jnp.ones(4096, bool)))
     usual = read_figures(jaxfuse.fuse(step, donate=True).lower(*args).compile())
-    limit = usual.peak_bytes - (8 << 20)
+    limit = usual.peak_bytes - usual.temporary_bytes // 8
     fused = jaxfuse.fuse(step, donate=True, memory_limit=limit, strict=True)
     assert read_figures(fused.lower(*args).compile()).peak_bytes <= limit
     assert "depend on a mask" in messages(fused, *args, kind="applied")

@@ -47,7 +47,7 @@ class MakeKernels(Action):
         # These load Pallas.
         from jaxfuse.kernels.agreement import NoAnswer
         from jaxfuse.kernels.build import Unsupported, backends
-        from jaxfuse.kernels.probe import Unusable
+        from jaxfuse.kernels.trials import Unusable
 
         devices = context.devices or jax.devices()
         try:

@@ -8,17 +8,21 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from jaxfuse import _jax
 from jaxfuse.analysis.inflation import inflated_values
-from jaxfuse.ir import Form, Graph, Scope, control, form_of, size, variables
+from jaxfuse.ir import Family, Form, Graph, Scope, control, form_of, rule_for, size, variables
 from jaxfuse.ir.scopes import rewrite_bodies
 from jaxfuse.transforms.residuals import can_repeat
 from jaxfuse.transforms.splicing import Edit, as_function
 
+_CHEAP = Family.ARITHMETIC, Family.BROADCAST, Family.INDEXING, Family.RESHAPE
 
-def with_masks_inside(jaxpr: ClosedJaxpr, least_elements: float) -> ClosedJaxpr:
+
+def with_masks_inside(
+    jaxpr: ClosedJaxpr, least_elements: float, and_constants: bool = False
+) -> ClosedJaxpr:
     """Moves each cheap inflated value of at least so many elements, as deep as it is read."""
 
     def visit(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
-        return rewrite_bodies(_one_level(body, least_elements), scope, visit)
+        return rewrite_bodies(_one_level(body, least_elements, and_constants), scope, visit)
 
     moved = visit(jaxpr, Scope())
     return jaxpr if moved is jaxpr else _jax.without_dead_code(moved)
@@ -29,7 +33,7 @@ def _takes_masks(eqn: JaxprEqn) -> bool:
     return plain and not eqn.effects and not control(eqn).is_ragged
 
 
-def _one_level(jaxpr: ClosedJaxpr, least_elements: float) -> ClosedJaxpr:
+def _one_level(jaxpr: ClosedJaxpr, least_elements: float, and_constants: bool) -> ClosedJaxpr:
     if not (holders := [index for index, eqn in enumerate(jaxpr.eqns) if _takes_masks(eqn)]):
         return jaxpr
     edit = Edit(graph := Graph(jaxpr))
@@ -39,12 +43,25 @@ def _one_level(jaxpr: ClosedJaxpr, least_elements: float) -> ClosedJaxpr:
         for var in inflated - expensive
         if size(var) >= least_elements and can_repeat(graph.eqns[graph.producer[var]])
     }
+    cheap |= _constants(graph) if and_constants else set()
     for index in holders:
         view = control(graph.eqns[index])
         fixed = view.split_inputs(view.inputs(view.eqn.invars))[0]
         if masks := [var for var in variables(fixed) if var in cheap]:
             _move(edit, index, masks, cheap)
     return edit.finish()
+
+
+def _constants(graph: Graph) -> set[Var]:
+    """Numbers and positions: what cheap work makes of no input."""
+    found: set[Var] = set()
+    for eqn in graph.eqns:
+        family = rule_for(eqn).family
+        is_number = family is Family.TRANSCENDENTAL and size(eqn.outvars[0]) == 1
+        is_cheap = family in _CHEAP or is_number
+        if is_cheap and found.issuperset(variables(eqn.invars)) and can_repeat(eqn):
+            found.update(eqn.outvars)
+    return found
 
 
 def _move(edit: Edit, index: int, masks: list[Var], cheap: Collection[Var]) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxfuse import _jax
 from jaxfuse.analysis.masked import MaskedWork
@@ -84,7 +84,8 @@ class SkipRows(Action):
                 taken.append(claim)
                 split = place.split(work, loops)
                 for each in loops:
-                    _splice(edit, OnKeptRows(work, each, skip.tiles, self.by_capacity, split))
+                    sums = place.sum_axes(each, split) if split else {}
+                    _splice(edit, OnKeptRows(work, each, skip.tiles, self.by_capacity, split, sums))
                 share = sum(flops(body.eqns[index]) for index in work.core) * scope.trips / whole
                 context.applied(self._message(work, loops, skip.tiles, split, share), site)
             return edit.finish()
@@ -156,6 +157,12 @@ class Place:
         others = (axis for atom, _ in pairs for axes in shardings[atom] for axis in axes)
         split = Split(mesh, tuple(dict.fromkeys([*own, *others])))
         return None if loops[0].loop.rows % split.shards else split
+
+    def sum_axes(self, kept: KeptLoop, split: Split) -> dict[Var, int]:
+        specs = ((var, self._shardings()[var]) for var in kept.loop.outputs)
+        return {
+            var: spec.index(split.axes) for var, spec in specs if split.axes and split.axes in spec
+        }
 
 
 def _splice(edit: Edit, fun: OnKeptRows) -> None:

@@ -23,6 +23,7 @@ from jaxfuse.objective import Objective
 from jaxfuse.transforms.actions import Action, Finder, power_of_two
 from jaxfuse.transforms.preparing import prepared
 from jaxfuse.transforms.skip_masked import FORCE, SCOPE, Place, Skip, SkipRows
+from jaxfuse.transforms.skip_masked.blocks import SkipBlocks
 from jaxfuse.transforms.skip_masked.candidates import Candidates
 from jaxfuse.transforms.skip_masked.loops import loops_of
 from jaxfuse.transforms.skip_masked.weights import ShareWeights
@@ -56,7 +57,7 @@ class SkipFinder(Finder):
 
     forced: bool
     tile_bytes: float = math.inf
-    shares_weights: bool = True
+    done: tuple[type[Action], ...] = ()
 
     resort, gives_way = 0, True
 
@@ -69,8 +70,11 @@ class SkipFinder(Finder):
         return self.forced
 
     def after(self, action: Action, before: ClosedJaxpr) -> Finder | None:
-        is_done = isinstance(action, SkipRows)
-        return None if is_done else dataclasses.replace(self, shares_weights=False)
+        return (
+            None
+            if isinstance(action, SkipRows)
+            else dataclasses.replace(self, done=(*self.done, type(action)))
+        )
 
     def stronger(self, jaxpr: ClosedJaxpr, estimate: Estimate, aim: float) -> Iterable[Finder]:
         tile = power_of_two(_FIRST_TILE * aim)
@@ -84,8 +88,16 @@ class SkipFinder(Finder):
         if not any(eqn.primitive.name in _SITES for eqn, _ in walk(jaxpr)):
             return []
         quiet = dataclasses.replace(context, findings=[])
-        if self.shares_weights and ShareWeights().apply(jaxpr, quiet) is not jaxpr:
-            return [ShareWeights()]
+        blocks = SkipBlocks(self.forced, min(self.tile_bytes, objective.target.block_bytes))
+        first = [each for each in (ShareWeights(), blocks) if type(each) not in self.done]
+        acting = next((each for each in first if each.apply(jaxpr, quiet) is not jaxpr), None)
+        if not acting:
+            context.findings += quiet.findings
+        elif self.forced or isinstance(acting, ShareWeights):
+            return [acting]
+        return [*filter(None, [acting]), *self._rows(jaxpr, context, objective)]
+
+    def _rows(self, jaxpr: ClosedJaxpr, context: Context, objective: Objective) -> list[Action]:
         ready, found = prepared(jaxpr, objective.target.compiler), list[_Found]()
         shardings = functools.cache(lambda: shardings_in(context, ready))
 

@@ -7,7 +7,7 @@ of a mask take the same rows, so none reads a row that an earlier one has skippe
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +26,7 @@ from jaxfuse.ir.axis_rules import Part, Partial
 from jaxfuse.transforms.shards import Split
 from jaxfuse.transforms.skip_masked import flat
 from jaxfuse.transforms.skip_masked.loops import KeptLoop
+from jaxfuse.transforms.tile_loop import bounded_loop
 from jaxfuse.transforms.tiles import Tile, restated
 
 _CAPACITIES = 4
@@ -45,6 +46,7 @@ class OnKeptRows:
     Attributes:
         tiles: For all rows of one group on one device.
         by_capacity: Whether one branch runs a fixed number of them, rather than a loop as many as it takes.
+        sum_axes: For the sums that are split as the rows are, along which axis.
     """
 
     work: MaskedWork
@@ -52,6 +54,7 @@ class OnKeptRows:
     tiles: int
     by_capacity: bool
     split: Split | None
+    sum_axes: Mapping[Var, int]
 
     def __call__(self, *args: Any) -> list[Any]:
         masks, loop = self.work.masks, self.kept.loop
@@ -72,18 +75,33 @@ class OnKeptRows:
         given = [1, *(flat.row_axis(rows) for rows in self.kept.reads)]
         made = [flat.row_axis(rows) for rows in self.kept.writes]
 
-        def local(*operands: Any) -> list[Any]:
-            results = zip(self._by_group(*operands), self.kept.loop.outputs, made)
-            return [x.astype(var.aval.dtype)[None] if at is None else x for x, var, at in results]
+        # A sum that is wanted in shards is scattered here, or XLA may send all of it to all.
+        scattered = [self.sum_axes.get(var) for var in self.kept.loop.outputs]
 
+        def shared(x: Any, var: Var, rows: int | None, axis: int | None) -> Any:
+            if rows is not None:
+                return x
+            x = x.astype(var.aval.dtype)
+            return (
+                x[None]
+                if axis is None
+                else lax.psum_scatter(x, split.axes, scatter_dimension=axis, tiled=True)
+            )
+
+        def local(*operands: Any) -> list[Any]:
+            return [
+                *map(shared, self._by_group(*operands), self.kept.loop.outputs, made, scattered)
+            ]
+
+        axes = [axis if rows is None else rows for rows, axis in zip(made, scattered)]
         results = jax.shard_map(
             local,
             mesh=split.mesh,
             in_specs=tuple(map(split.spec, given)),
-            out_specs=[split.spec(at or 0) for at in made],
+            out_specs=[split.spec(at or 0) for at in axes],
             check_vma=False,
         )(*map(split.placed, (keep, *inputs), given))
-        return [lax.reduce_sum(x, (0,)) if at is None else x for x, at in zip(results, made)]
+        return [lax.reduce_sum(x, (0,)) if at is None else x for x, at in zip(results, axes)]
 
     def _by_group(self, keep: Any, *inputs: Any) -> list[Any]:
         groups, count = keep.shape
@@ -143,10 +161,7 @@ class OnKeptRows:
 def _in_a_loop(
     add_trip: Callable[..., Any], start: Callable[[], Any], trips: Any, most: int
 ) -> Any:
-    """The bound in its test tells the estimate how long it can be."""
-    goes_on = lambda state: state[0] < lax.min(trips, np.int32(most))
-    advance = lambda state: (state[0] + 1, add_trip(state[1], state[0]))
-    return lax.while_loop(goes_on, advance, (jnp.zeros_like(trips), start()))[1]
+    return bounded_loop(add_trip, start(), trips, most)
 
 
 def _in_a_branch(
