@@ -58,6 +58,7 @@ from jaxfuse._jax.extending import (
     variant_of,
     without_varying_checks,
 )
+from jaxfuse._jax.grids import independent_axes, with_shorter_grid
 from jaxfuse._jax.jaxprs import (
     batch_jaxpr,
     cache_by_jaxpr,

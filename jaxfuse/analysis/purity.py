@@ -92,6 +92,9 @@ def has_checked_key(eqn: JaxprEqn) -> bool:
 
 
 def may_run_in_each_tile(eqn: JaxprEqn) -> bool:
+    """A kernel may if its grid has an axis to cut, since each program then still runs once."""
+    if kind(eqn) is Kind.FOREIGN and (axes := rule_for(eqn).axes):
+        return any(axes(eqn))
     return is_pure_and_local(eqn) and not has_checked_key(eqn)
 
 

@@ -139,6 +139,10 @@ def _joined(
     """The last rule, with the others beside it. Each value must hold all of the axes, or none."""
     kinds = {tuple(type(p) is int or p for p in _parts(rule)) for rule in along}
     every = [*along, *grouped]
+    if (
+        eqn.primitive.name == "pallas_call" and len(every) > 1
+    ):  # Its grid is cut along one axis only.
+        return None
     if len(kinds) > 1 or any(rule.positional or _cuts_inside(eqn, rule) for rule in every):
         return None
     if not all(_has_one_length(eqn, rule) for rule in every):  # In a body, as a reshape may.

@@ -203,6 +203,20 @@ def scatter(eqn: JaxprEqn) -> Iterator[AxisRule]:
             yield _rule(eqn, {0: own, 2: update}, own)
 
 
+def gridded(eqn: JaxprEqn) -> Iterator[AxisRule]:
+    for _, axes in _jax.independent_axes(eqn):
+        yield AxisRule(tuple(axes[: len(eqn.invars)]), tuple(axes[len(eqn.invars) :]))
+
+
+def sequences(eqn: JaxprEqn) -> Iterator[AxisRule]:
+    """cuDNN's attention keeps them apart, unless it draws, packs or pages them, or sums over them."""
+    shapes, batch = [atom.aval.shape for atom in eqn.invars], _shape(eqn)[:1]
+    is_plain = not eqn.params["dropout_rate"] and not eqn.params.get("score_mod")
+    is_plain = is_plain and not any(map(math.prod, shapes[6:10]))
+    if is_plain and all(var.aval.shape[:1] == batch for var in eqn.outvars):
+        yield _rule(eqn, {at: 0 for at, shape in enumerate(shapes) if shape[:1] == batch}, 0)
+
+
 def counted(eqn: JaxprEqn) -> Iterator[AxisRule]:
     """A tile of an `iota` counts on from where it starts."""
     yield _positional(eqn, {}, eqn.params["dimension"])

@@ -165,9 +165,14 @@ _define("""
     reduced_vary_cast_p relayout remat_opt scaled_dot scaled_matmul
     scaled_matmul_wrapper tie to_edtype vary_unreduced_cast vary_unreduced_cast_p
     xla_metadata_call xla_metadata_value
+""")
+_define(
+    """
     dot_product_attention_bwd dot_product_attention_bwd_wrapper
     dot_product_attention_fwd dot_product_attention_fwd_wrapper
-""")
+    """,
+    axes=axis_rules.sequences,
+)
 
 ALL_REDUCE = Exchange(lambda n: 2 * (n - 1) / n, equalizes=True, groupwise=True)
 ALL_GATHER = Exchange(lambda n: n - 1, equalizes=True, groupwise=True)
@@ -192,8 +197,9 @@ _effect("""
 _foreign = partial(_define, kind=Kind.FOREIGN)
 _foreign("""
     call_exported call_hi_primitive call_hi_primitive_linearized custom_lin custom_partitioning
-    ffi_call pallas_call
+    ffi_call
 """)
+_foreign("pallas_call", axes=axis_rules.gridded)
 
 
 def rule_for(eqn: JaxprEqn) -> Rule:

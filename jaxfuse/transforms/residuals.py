@@ -13,7 +13,7 @@ from jaxfuse.analysis import purity
 from jaxfuse.analysis.ties import Run, Ties
 from jaxfuse.cost import Target
 from jaxfuse.cost.work import weighted_flops
-from jaxfuse.ir import Graph, bodies, nbytes, primitives, rule_for, variables
+from jaxfuse.ir import Family, Graph, bodies, nbytes, primitives, rule_for, variables
 
 _WITHOUT_RULES = {"random_fold_in", "random_split", "random_unwrap", "random_wrap"}
 _WITHOUT_RULES |= {"optimization_barrier", "platform_index", "random_seed", "retype_varying"}
@@ -40,7 +40,9 @@ def can_repeat(eqn: JaxprEqn) -> bool:
         return repeats and purity.is_pure_and_local(eqn, rules=True)
     if purity.has_checked_key(eqn):
         return False
-    is_known = rule_for(eqn).axes is not None or name in _WITHOUT_RULES
+    # A kernel's work has no price.
+    has_rules = rule_for(eqn).axes is not None and rule_for(eqn).family is not Family.OTHER
+    is_known = has_rules or name in _WITHOUT_RULES
     return is_known and purity.is_pure_and_local(eqn)
 
 

@@ -24,7 +24,15 @@ from jaxfuse.transforms.tiles import restated
 
 # These name the whole mesh, in their parameters or in bodies that can't be traced again for a shard.
 _NAME_THE_MESH = frozenset(
-    ["custom_linear_solve", "custom_partitioning", "device_put", "jit", "shard_map", "while"]
+    [
+        "custom_linear_solve",
+        "custom_partitioning",
+        "device_put",
+        "jit",
+        "pallas_call",
+        "shard_map",
+        "while",
+    ]
 )
 COMBINE_SHARDS: dict[Partial, Callable[..., Any]] = {
     Partial.SUM: lax.reduce_sum,

@@ -160,6 +160,9 @@ class Tile:
         if self.is_shard:
             names = (name for name in ("sharding", "out_sharding") if name in eqn.params)
             params = {name: _in_shard(eqn.params[name]) for name in names}
+        if eqn.primitive.name == "pallas_call" and isinstance(axis := rule.results[0], int):
+            length = self.resized(eqn.outvars[0].aval.shape[axis])
+            return _jax.with_shorter_grid(eqn, (*rule.operands, *rule.results), length)
         if sized := rule_for(eqn).shape_param:
             name, whose = sized
             numbers = eqn.params.get("dimension_numbers")
