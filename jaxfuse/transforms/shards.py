@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from jaxfuse import _jax
 from jaxfuse._jax import AxisName
-from jaxfuse.analysis.shardings import partitions_of, spec_of, without
+from jaxfuse.analysis.shardings import Shardings, Spec, partitions_of, spec_of, without
 from jaxfuse.analysis.tile_loops import TileLoop
 from jaxfuse.ir import holds, inline_calls
 from jaxfuse.ir.axis_rules import Part, Partial
@@ -49,11 +49,13 @@ class Split:
 
     Attributes:
         others: Those that stay as they are, automatic or explicit. The rest become manual too.
+        casts: How the values lie that are cast and then gathered.
     """
 
     mesh: Mesh | AbstractMesh
     axes: tuple[AxisName, ...]
     others: frozenset[AxisName] = frozenset()
+    casts: Mapping[Var, Spec] = dataclasses.field(default_factory=dict, hash=False)
 
     @classmethod
     def beside_others(cls, mesh: Mesh | AbstractMesh, axes: tuple[AxisName, ...]) -> "Split":
@@ -71,6 +73,22 @@ class Split:
     @property
     def mesh_here(self) -> Mesh | AbstractMesh:
         return outer if (outer := jax.sharding.get_abstract_mesh()).manual_axes else self.mesh
+
+    def casting_first(self, loops: Iterable[TileLoop], shardings: Shardings) -> "Split":
+        """XLA would otherwise gather a weight in its wide type, and cast all of it on each device."""
+        made = (
+            (var, loop.graph.maker(var)) for loop in loops for var, at in loop.inputs if at is None
+        )
+        casts = (var for var, eqn in made if eqn and eqn.primitive.name == "convert_element_type")
+        return dataclasses.replace(
+            self, casts={var: shardings[var] for var in casts if shardings[var]}
+        )
+
+    def held(self, var: Var, value: Any) -> Any:
+        if var not in self.casts or not self.mesh_here.abstract_mesh.are_all_axes_auto:
+            return value
+        sharding = NamedSharding(self.mesh_here, partitions_of(self.casts[var]))
+        return lax.with_sharding_constraint(value, sharding)
 
     def spec(self, part: Part) -> PartitionSpec:
         axis = 0 if isinstance(part, Partial) else part  # Shares are stacked, one for each shard.
@@ -124,7 +142,7 @@ def shard_by_shard(
         ]
 
     def sharded(*args: Any) -> list[Any]:
-        whole = dict(zip(loop.arguments, args))
+        whole = dict(zip(loop.arguments, map(split.held, loop.arguments, args)))
         # XLA can't lower `axis_index` where other axes are automatic.
         starts = jnp.arange(split.shards, dtype=jnp.int32) * size
         operands = [(starts, 0), *((whole[var], axis) for var, axis in loop.inputs)]

@@ -156,6 +156,7 @@ class Place:
         own = shardings.along(largest, rows.held[bool(rows.groups)])
         others = (axis for atom, _ in pairs for axes in shardings[atom] for axis in axes)
         split = Split(mesh, tuple(dict.fromkeys([*own, *others])))
+        split = split.casting_first((each.loop for each in loops), shardings)
         return None if loops[0].loop.rows % split.shards else split
 
     def sum_axes(self, kept: KeptLoop, split: Split) -> dict[Var, int]:

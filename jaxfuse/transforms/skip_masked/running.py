@@ -60,6 +60,7 @@ class OnKeptRows:
         masks, loop = self.work.masks, self.kept.loop
         keep = functools.reduce(jnp.logical_or, map(_kept_rows, masks, args))
         whole = dict(zip(loop.arguments, args[len(masks) :]))
+        whole = {var: self.split.held(var, x) for var, x in whole.items()} if self.split else whole
         inputs = [
             flat.merged(whole[var], rows) for (var, _), rows in zip(loop.inputs, self.kept.reads)
         ]

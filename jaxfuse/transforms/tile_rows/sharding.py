@@ -30,7 +30,9 @@ def split_for(cost: LoopCost) -> Split | None:
     if checked or cost.loop.rows % cost.shards or not runs_in_shard(cost.loop):
         return None
     mesh = cost.shardings.mesh
-    return None if mesh is None else Split.beside_others(mesh, cost.mesh_axes)
+    if mesh is None:
+        return None
+    return Split.beside_others(mesh, cost.mesh_axes).casting_first([cost.loop], cost.shardings)
 
 
 def _has_idle_axis(jaxpr: ClosedJaxpr) -> bool:
