@@ -8,7 +8,7 @@ import sys
 import jax
 
 import jaxfuse
-from benchmarks import against_experts, published, skipping  # noqa: F401  They add to BENCHMARKS.
+from benchmarks import against_experts, attention, published, skipping  # noqa: F401  They add to BENCHMARKS.
 from benchmarks.targets import BENCHMARKS
 
 PUBLISHERS = "diffusers", "keras", "transformers"
@@ -38,6 +38,8 @@ def main():
 def missing_for(name):
     if "published" in name and not all(map(importlib.util.find_spec, PUBLISHERS)):
         return "needs the extra 'published'"
+    if name.startswith("h100") and "kernel" in name and not importlib.util.find_spec("tokamax"):
+        return "needs the extra 'attention'"
     try:
         if name.startswith("h100"):
             jaxfuse.offline_devices("h100")

@@ -20,6 +20,7 @@ def examples(page):
 # For each page, what must have rewritten its examples.
 APPLIED = {
     "README.md": {"donate", "memory_limit"},
+    "attention.md": {"FuseAttention", "SkipMasked"},
     "batch-repeats.md": {"BatchRepeats"},
     "fold-scatters.md": {"FoldScatters"},
     "out-of-memory.md": {"donate", "memory_limit"},

@@ -1,5 +1,6 @@
 """Two real processes, joined by `jax.distributed` and Gloo on loopback."""
 
+import fcntl
 import json
 import os
 import socket
@@ -17,8 +18,19 @@ from jaxfuse import _jax
 
 
 @pytest.fixture(scope="module")
-def results():
-    """What each process found. Their hash seeds differ."""
+def results(tmp_path_factory):
+    """What each process found. The workers of one run of pytest share that."""
+    base = tmp_path_factory.getbasetemp()
+    path = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "processes.json"
+    with path.open("a+") as shared:
+        fcntl.flock(shared, fcntl.LOCK_EX)
+        if not path.stat().st_size:
+            print(json.dumps(run_both()), file=shared, flush=True)
+        return json.loads(path.read_text())
+
+
+def run_both():
+    """Their hash seeds differ."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

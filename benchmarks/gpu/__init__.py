@@ -26,6 +26,7 @@ PARTS = {
     "tests": 9,
     "peak": 5,
     "FuseElementwise": 6,
+    "FuseAttention": 6,
     "SelectToCond": 4,
     "TileRows": 10,
     "ChainUpdates": 3,

@@ -17,6 +17,7 @@ from benchmarks.measure import MIB, entrant, fuse, jit, race
 from benchmarks.targets import filled, tiled
 from jaxfuse.cost.compiled import read_figures
 from jaxfuse.kernels import probe
+from jaxfuse.kernels.attention import KernelCall, installed
 from jaxfuse.kernels.build import backends
 
 
@@ -156,6 +157,31 @@ def fuse_elementwise(small):
     yield "AdamW against a copy", bandwidth
 
 
+def fuse_attention(small):
+    """Each back end beside its kernel called by hand. The target is 1.05x that time."""
+    interpret, shape = jax.default_backend() != "gpu", (1, 8, 2, 8) if small else (2, 4096, 16, 128)
+
+    def step_with(attend):
+        loss = lambda qkv: attend(*qkv).astype("float32").sum()
+        return lambda qkv: [x - 1e-3 * g for x, g in zip(qkv, jax.grad(loss)(qkv))]
+
+    def measure(backend):
+        if backend not in installed(backend):
+            return {"status": "skipped", "reason": "Tokamax is not installed"}
+        args = ([jax.random.normal(jax.random.key(n), shape, "bfloat16") for n in range(3)],)
+        plain = step_with(partial(jax.nn.dot_product_attention, is_causal=True))
+        by_hand = KernelCall(backend, interpret, shape[-1] ** -0.5, None, True, None, ())
+        fused = fuse(plain, passes=[jaxfuse.FuseAttention(backend=backend, interpret=interpret)])
+        each = {"jit": jit(plain), "fuse": fused, "by_hand": jit(step_with(by_hand))}
+        programs = {name: step.lower(*args).compile() for name, step in each.items()}
+        times = steps.paired(programs, args, small)
+        ratio = statistics.median(a / b for a, b in zip(times["fuse"], times.pop("by_hand")))
+        del programs["by_hand"]
+        return steps.comparison(fused, programs, args, times) | {"time_to_that_by_hand": ratio}
+
+    return [(backend, partial(measure, backend)) for backend in ("cudnn", "mosaic")]
+
+
 def select_to_cond(small):
     def dropped_layers(width):
         def loss(params, batch):
@@ -241,6 +267,7 @@ MEASUREMENTS = {
     "prices": prices.measurements,
     "peak": peak,
     "FuseElementwise": fuse_elementwise,
+    "FuseAttention": fuse_attention,
     "SelectToCond": select_to_cond,
     "TileRows": tile_rows,
     "ChainUpdates": chain_updates,

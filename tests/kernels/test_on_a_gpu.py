@@ -56,3 +56,18 @@ def test_the_default_passes_train_as_jit_does():
     for _ in range(3):
         state, expected = fused(state, grads), jitted(expected, grads)
     assert_same(state, expected)
+
+
+@pytest.mark.parametrize("backend", ["cudnn", "mosaic"])
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_attention_and_its_gradient(backend, is_padded):
+    if backend == "mosaic":
+        pytest.importorskip("tokamax")
+    mask = (jnp.arange(512) >= jnp.array([0, 100])[:, None])[:, None, None] if is_padded else None
+    attend = lambda *qkv: jax.nn.dot_product_attention(*qkv, mask=mask, is_causal=True)
+    grad = jax.grad(lambda qkv: jnp.sin(attend(*qkv).astype(float)).sum())
+    qkv = [
+        normal(2, 512, heads, 64, seed=n, dtype=jnp.bfloat16) for n, heads in enumerate((4, 2, 2))
+    ]
+    fused = matches_jit(grad, qkv, passes=[jaxfuse.FuseAttention("always", backend)])
+    assert "'s kernel" in str(fused.explain(qkv)).replace(" Mosaic", "")
