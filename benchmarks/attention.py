@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import re
 import time
 
@@ -62,15 +61,8 @@ def with_a_kernel(name, gib, limited=True, model=llm.Llama):
     compiled, (peak, sent) = traced.lower().compile(), peak_and_sent(name)
     yield compared("peak GiB", peak, peak_bytes(compiled) / GIB, f"<= {gib}")
     length = args[1]["tokens"].shape[-1]
-    shapes = (
-        map(int, each.split(","))
-        for each in re.findall(r"(?:f32|bf16)\[([\d,]+)\]", compiled.as_text())
-    )
-    scores = sum(
-        math.prod(own := [*each]) >= 4 * length**2 and own[-2:] == [length] * 2 and len(own) > 4
-        for each in shapes
-    )
-    yield compared("arrays of scores", 0, scores, "<= 0")
+    scores = re.findall(rf"(?:f32|bf16)\[(?:\d+,){{3,}}{length},{length}\]", compiled.as_text())
+    yield compared("arrays of scores", 0, len(scores), "<= 0")
     if sent:
         yield compared("GiB sent", sent, bytes_sent(compiled.as_text()) / GIB, "<= 1x")
 

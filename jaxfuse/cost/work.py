@@ -47,7 +47,15 @@ def flops(eqn: JaxprEqn) -> int:
     if rule.family in (Family.REDUCTION, Family.WINDOW):
         return size(eqn.invars[0])
     # A kernel does the work of the equations that it stands for.
-    return getattr(eqn.params.get("reference"), "flops", 0)
+    return getattr(eqn.params.get("reference"), "flops", 0) or _flops_of_kernel(eqn)
+
+
+def _flops_of_kernel(eqn: JaxprEqn) -> int:
+    """As a Pallas kernel states them, or those of cuDNN's attention with no mask."""
+    if not (name := eqn.primitive.name).startswith("dot_product_attention"):
+        return getattr(eqn.params.get("cost_estimate"), "flops", 0)
+    keys = eqn.invars[1].aval.shape[1 + eqn.params["layout"]]
+    return (10 if "bwd" in name else 4) * size(eqn.invars[0]) * keys
 
 
 def flops_of_control(eqn: JaxprEqn, of_bodies: Sequence[Count]) -> Count:
@@ -91,7 +99,9 @@ def seconds_of_work(eqn: JaxprEqn, count: float, target: Target) -> float:
     """How long that much of the equation's `weighted_flops` takes, if memory keeps up."""
     if rule_for(eqn).family in (Family.CONTRACTION, Family.FACTORIZATION):
         return count / product_rate(eqn, target)
-    return count / target.elementwise_flops
+    return count / (
+        target.product_flops["F16"] if _flops_of_kernel(eqn) else target.elementwise_flops
+    )
 
 
 def unfused_seconds(eqn: JaxprEqn, target: Target) -> float:

@@ -197,7 +197,7 @@ _effect("""
 _foreign = partial(_define, kind=Kind.FOREIGN)
 _foreign("""
     call_exported call_hi_primitive call_hi_primitive_linearized custom_lin custom_partitioning
-    ffi_call
+    ffi_call mpmd_map
 """)
 _foreign("pallas_call", axes=axis_rules.gridded)
 

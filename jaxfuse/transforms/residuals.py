@@ -40,7 +40,7 @@ def can_repeat(eqn: JaxprEqn) -> bool:
         return repeats and purity.is_pure_and_local(eqn, rules=True)
     if purity.has_checked_key(eqn):
         return False
-    # A kernel's work has no price.
+    # Not a kernel, whose work may have no price.
     has_rules = rule_for(eqn).axes is not None and rule_for(eqn).family is not Family.OTHER
     is_known = has_rules or name in _WITHOUT_RULES
     return is_known and purity.is_pure_and_local(eqn)

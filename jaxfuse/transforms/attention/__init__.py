@@ -21,6 +21,7 @@ from jaxfuse.analysis.shardings import Shardings, partitions_of
 from jaxfuse.context import Context, on_one_device, shardings_in, target_of
 from jaxfuse.ir import Graph, Scope, control, descend, inline_calls, primitives
 from jaxfuse.transforms.attention.joining import opened, with_forward_beside_backward
+from jaxfuse.transforms.attention.pricing import BACKWARD, FORWARD, priced
 from jaxfuse.transforms.splicing import Edit
 
 _HAVE_RULES = primitives.CUSTOM_DERIVATIVES | {"custom_vmap_call", "remat_opt"}
@@ -37,6 +38,7 @@ class Implementation(NamedTuple):
     message: str
     key: Hashable = None
     tracing: Callable[[], Any] = contextlib.nullcontext
+    share: float = 1  # Of the scores, those that a kernel computes.
 
 
 def replace_attention(
@@ -237,9 +239,10 @@ def _traced(own: Implementation, avals: Sequence[Any]) -> _Halves:
         structures.append(structure)
         return [out, *residuals]
 
-    first = trace(forward, avals)
+    first = priced(trace(forward, avals), avals, FORWARD * own.share)
     backward = lambda cotangent, *residuals: structures[0].unflatten(residuals)(cotangent)
-    return _Halves(first, functools.cache(lambda: trace(backward, first.out_avals)))
+    second = lambda: priced(trace(backward, first.out_avals), avals, BACKWARD * own.share)
+    return _Halves(first, functools.cache(second))
 
 
 def _without_rules(jaxpr: ClosedJaxpr) -> ClosedJaxpr:

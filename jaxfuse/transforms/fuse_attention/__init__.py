@@ -69,7 +69,9 @@ class CallKernels(Action):
             chosen = dataclasses.replace(caller, call=call)
             message = f"attention and any gradient run as {TITLES[backend]}{_describe(chosen)}"
             tracing = functools.partial(_tracing, own, attention)
-            return Implementation(chosen.attend, chosen.extras, message, chosen.key, tracing)
+            seen = (sum(call.window) + 1) / attention.lengths[1] if call.window else 1
+            share = min(seen, 0.5 if call.is_causal else 1)
+            return Implementation(chosen.attend, chosen.extras, message, chosen.key, tracing, share)
         raise NotAttention("; ".join(faults), attention.eqn)
 
 

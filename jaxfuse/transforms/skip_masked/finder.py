@@ -35,8 +35,8 @@ _FOR_GROUPS = 1.25
 _FEW_KEPT = 0.5
 # What is known to keep more, as dropout does, is no mask.
 _MOST_KEPT = 0.75
-# While a limit looks for a plan, a tile takes this part of the aim. It may be doubled so many times later.
-_FIRST_TILE, _DOUBLINGS = 1 / 8, 4
+# While a limit looks for a plan, a tile takes these parts of the aim. It may be doubled so often later.
+_TILES, _DOUBLINGS = (1 / 2, 1 / 8), 3
 
 
 class _Found(NamedTuple):
@@ -77,9 +77,12 @@ class SkipFinder(Finder):
         )
 
     def stronger(self, jaxpr: ClosedJaxpr, estimate: Estimate, aim: float) -> Iterable[Finder]:
-        tile = power_of_two(_FIRST_TILE * aim)
-        acts = tile < self.tile_bytes and _is_skipping_at_peak(estimate)
-        return [SkipFinder(self.forced, tile)] * acts
+        tiles = (
+            (power_of_two(share * aim) for share in _TILES)
+            if _is_skipping_at_peak(estimate)
+            else ()
+        )
+        return [SkipFinder(self.forced, tile) for tile in tiles if tile < self.tile_bytes]
 
     def milder(self) -> Sequence[Sequence[Finder]]:
         return [[SkipFinder(self.forced, self.tile_bytes * 2**n) for n in range(_DOUBLINGS, 0, -1)]]
