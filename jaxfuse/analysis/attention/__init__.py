@@ -5,18 +5,31 @@ the output or the values' gradient. Any other must read just what calculus says 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import _jax
+from jaxfuse._jax import Atom
 from jaxfuse.analysis.attention.algebra import Polynomial, symbol
 from jaxfuse.analysis.attention.scores import EXPONENTIALS, NotAttention, Scores, Step, Value
-from jaxfuse.analysis.attention.views import FEATURE, Identities, Labels, View, moved_axes
-from jaxfuse.ir import Graph, is_inexact, primitives, size
+from jaxfuse.analysis.attention.views import (
+    FEATURE,
+    Identities,
+    Labels,
+    View,
+    is_usual_float,
+    moved_axes,
+)
+from jaxfuse.analysis.numbers import wider
+from jaxfuse.ir import Graph, is_inexact, primitives, rule_for, size
 
 # The scores lie within so many equations of their maximum.
 _FARTHEST = 24
+# A result is rounded within so many equations, if at all.
+_SOONEST = 8
 _NO_GRADIENT = "what follows the softmax can't be proved to be its gradient"
 
 
@@ -30,6 +43,8 @@ class Attention:
         groups: Those that only the queries have, beside their position.
         inputs: The "q", "k" and "v", and with a backward pass "out", the output's cotangent.
         results: By the same names, the products that give the output, and the inputs' gradients.
+        weighing: The first product that reads the values.
+        widest: The widest type of the scores and of all that comes of them.
     """
 
     graph: Graph
@@ -42,6 +57,8 @@ class Attention:
     steps: tuple[Step, ...]
     inputs: Mapping[str, View]
     results: Mapping[str, View]
+    weighing: JaxprEqn
+    widest: Any
 
     @property
     def eqn(self) -> JaxprEqn:
@@ -59,6 +76,21 @@ class Attention:
             *self.groups,
             *((self.query, self.key) if last is None else (last, FEATURE)),
         )
+
+
+def is_rounded(graph: Graph, atom: Atom, dtype: Any, depth: int = _SOONEST) -> bool:
+    """Whether the step keeps no more bits of a value than this type holds."""
+    if not is_inexact(atom) or not isinstance(atom, Var):
+        return False
+    if wider(atom.aval.dtype, dtype) == dtype:
+        return True
+    passes = lambda eqn: (
+        rule_for(eqn).linear or eqn.primitive.name in ("mul", "div") or moved_axes(eqn)
+    )
+    readers = [graph.eqns[index] for index in graph.consumers(atom)]
+    if not depth or atom in graph.returned or not all(map(passes, readers)):
+        return False
+    return all(is_rounded(graph, var, dtype, depth - 1) for eqn in readers for var in eqn.outvars)
 
 
 def score_products(graph: Graph, matters: Callable[[Sequence[int]], bool]) -> Iterator[int]:
@@ -85,13 +117,17 @@ def attentions(
     graph: Graph, aliases: Mapping[Var, Var], matters: Callable[[Sequence[int]], bool]
 ) -> Iterator[Attention | NotAttention]:
     """Also why not, for a softmax between two products of the forward pass."""
-    identities = Identities(graph, aliases)
+    identities, claimed = Identities(graph, aliases), set[int]()
     for first in dict.fromkeys(score_products(graph, matters)):
         scores = Scores(graph, identities, first)
         if not scores.logits:
             continue
         try:
-            yield _Reader(graph, identities, scores, first).attention()
+            found = _Reader(graph, identities, scores, first).attention()
+            if not claimed.isdisjoint(scores.products):
+                raise NotAttention("it shares a product with another attention", found.eqn)
+            claimed.update(scores.products)
+            yield found
         except NotAttention as reason:
             if _leads_to_a_product(graph, scores):
                 yield reason
@@ -109,6 +145,7 @@ class _Reader:
         self._graph, self._identities, self._scores, self._first = graph, identities, scores, first
         self._inputs: dict[str, View] = {}
         self._results: dict[str, View] = {}
+        self._readers: dict[str, JaxprEqn] = {}
         eqn = graph.eqns[first]
         sides = _factors(eqn, scores.values[eqn.outvars[0]].labels)
         keys, queries = sides if scores.key in sides[0].labels else sides[::-1]
@@ -133,6 +170,7 @@ class _Reader:
             self._classify(graph.eqns[index])
         if "v" not in self._inputs:
             raise NotAttention("no values are weighed", graph.eqns[self._first])
+        self._check_gradients()
         query = max(self._rows, key=lambda label: scores.shape[label])
         assert scores.key is not None and scores.logits and scores.logits.steps is not None
         axes = (
@@ -149,7 +187,25 @@ class _Reader:
             scores.logits.steps,
             self._inputs,
             self._results,
+            self._readers["v"],
+            functools.reduce(wider, (var.aval.dtype for var in scores.values)),
         )
+
+    def _check_gradients(self) -> None:
+        """A product that only looks like one needn't fit what a backward pass takes and gives."""
+        graph, inputs = self._graph, self._inputs
+        made = {name: view.atom for name, view in self._results.items() if name != "out"}
+        if not made:
+            return
+        awaited = graph.ancestors(graph.producers([inputs["v"].atom, inputs["out"].atom]))
+        if (
+            inputs["v"].features != inputs["out"].features
+            or not awaited.isdisjoint(graph.producers(made.values()))
+            or not all(
+                is_rounded(graph, x, inputs[name].atom.aval.dtype) for name, x in made.items()
+            )
+        ):
+            raise NotAttention(_NO_GRADIENT, self._readers["out"])
 
     def _classify(self, eqn: JaxprEqn) -> None:
         scores = self._scores
@@ -198,8 +254,9 @@ class _Reader:
 
     def _take(self, name: str, view: View, eqn: JaxprEqn) -> None:
         first = self._inputs.setdefault(name, view)
-        is_real = is_inexact(view.atom) and view.atom.aval.dtype.kind != "c"
-        if not is_real or not self._has_axes_of(name, view):
+        self._readers.setdefault(name, eqn)
+        is_usual = all(map(is_usual_float, (view.atom, *eqn.outvars))) and size(view.atom)
+        if not is_usual or not self._has_axes_of(name, view):
             raise NotAttention("a factor has other axes or another type than attention's", eqn)
         if first is not view and self._identities.of(first) != self._identities.of(view):
             raise NotAttention(_NO_GRADIENT, eqn)

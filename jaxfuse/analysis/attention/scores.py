@@ -11,6 +11,7 @@ from jaxfuse import _jax
 from jaxfuse._jax import Atom
 from jaxfuse.analysis.attention.algebra import Polynomial, number, symbol
 from jaxfuse.analysis.attention.views import Identities, Labels, View, moved_axes, origin
+from jaxfuse.analysis.numbers import is_exact_cast
 from jaxfuse.analysis.zeros import uniform_value
 from jaxfuse.ir import Graph, primitives
 
@@ -29,7 +30,7 @@ class Step(NamedTuple):
         keeps: The value of the predicate with which it doesn't.
     """
 
-    kind: Literal["mul", "div", "add", "sub", "tanh", "where"]
+    kind: Literal["mul", "div", "add", "sub", "tanh", "where", "cast"]
     dtype: Any
     operand: View | None = None
     fill: View | None = None
@@ -104,6 +105,15 @@ class Scores:
     def _read(self, eqn: JaxprEqn) -> Value | None:
         name, first = eqn.primitive.name, self.own(eqn.invars[0])
         if first and (axes := moved_axes(eqn)) is not None:
+            if (
+                name == "convert_element_type"
+                and first.steps is not None
+                and not is_exact_cast(eqn)
+            ):
+                # It may overflow, as a mask's value does in float16.
+                first = first._replace(
+                    steps=(*first.steps, Step("cast", eqn.outvars[0].aval.dtype))
+                )
             return first._replace(
                 labels=tuple(None if at is None else first.labels[at] for at in axes)
             )

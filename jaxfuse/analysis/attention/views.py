@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
@@ -22,6 +23,10 @@ class View(NamedTuple):
     atom: Atom
     labels: Labels
 
+    @property
+    def features(self) -> int:
+        return self.atom.aval.shape[self.labels.index(FEATURE)]
+
     @staticmethod
     def beside(atom: Atom, labels: Labels) -> "View":
         """An operand of an elementwise equation whose result has these labels."""
@@ -30,13 +35,21 @@ class View(NamedTuple):
         )
 
 
+def is_usual_float(atom: Atom) -> bool:
+    """A real one of 16 bits or more. A cast to any other does more than round."""
+    is_real = is_inexact(atom) and jnp.issubdtype(atom.aval.dtype, jnp.floating)
+    return is_real and atom.aval.dtype.itemsize > 1
+
+
 def moved_axes(eqn: JaxprEqn, casts: bool = True) -> list[int | None] | None:
     """If it only moves or `casts` floats: for each long axis of the result, the operand's, if any."""
     name, family = eqn.primitive.name, rule_for(eqn).family
     if len(eqn.outvars) != 1 or len(eqn.invars) != 1 or not _jax.is_plain(eqn):
         return None
     before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
-    is_cast = name == "convert_element_type" and all(map(is_inexact, (*eqn.invars, *eqn.outvars)))
+    is_cast = name == "convert_element_type" and all(
+        map(is_usual_float, (*eqn.invars, *eqn.outvars))
+    )
     if family in (Family.IDENTITY, Family.PLACEMENT) or (is_cast and casts):
         sources = dict(enumerate(range(len(after))))
     elif name == "transpose":

@@ -16,7 +16,7 @@ from jaxfuse.analysis.attention import Attention
 from jaxfuse.analysis.attention.scores import NotAttention, Step
 from jaxfuse.analysis.attention.views import View, origin
 from jaxfuse.analysis.zeros import uniform_value
-from jaxfuse.ir import primitives
+from jaxfuse.ir import primitives, rule_for
 
 # A logit that is lowered by this much has a probability of exactly zero, unless scores reach 4e8.
 HIDING = -0.99e9
@@ -97,14 +97,14 @@ def masking_of(attention: Attention) -> Masking:
     start = max(
         (at + 1 for at, step in enumerate(steps) if step.kind in ("mul", "div", "tanh")), default=0
     )
-    capped = max((at for at, step in enumerate(steps) if step.kind == "tanh"), default=0)
+    capped = max((at for at, step in enumerate(steps) if step.kind == "tanh"), default=-1)
     if any(
         s.kind == "where" or (s.kind in ("add", "sub") and at > capped)
         for at, s in enumerate(steps[:start])
     ):
         raise NotAttention("the scores are scaled after they are masked", attention.eqn)
     masks, biases = [], []
-    for step in steps[start:]:
+    for step in (each for each in steps[start:] if each.kind != "cast"):
         if choice := values.hiding(step):
             masks.append((step, choice))
         elif step.kind == "where":
@@ -124,6 +124,39 @@ class Values:
     def number(self, view: View | None) -> float | None:
         found = view and self.of(view)
         return float(found.number) if isinstance(found, Affine) and found[1:] == (0, 0) else None
+
+    def largest(self, atom: Atom, depth: int = _DEEPEST // 2) -> float:
+        """A bound on the magnitude of what is made of positions, numbers and bools."""
+        if (value := uniform_value(self._graph, atom)) is not None or atom.aval.dtype == bool:
+            return 1 if value is None else float(abs(value))
+        if not (eqn := self._graph.maker(atom)):
+            value = self._constant(atom)
+            return (
+                math.inf
+                if value is None
+                else float(np.abs(np.asarray(value, float)).max(initial=0))
+            )
+        name, bounds = eqn.primitive.name, (self.largest(x, depth - 1) for x in eqn.invars)
+        if not depth or atom.aval.dtype.kind == "u":  # It wraps round below zero.
+            return math.inf
+        if name == "iota":
+            return atom.aval.shape[eqn.params["dimension"]]
+        if rule_for(eqn).keeps_values or name in (
+            "add",
+            "sub",
+            "neg",
+            "abs",
+            "min",
+            "max",
+            "select_n",
+        ):
+            return sum(bounds)
+        if name == "div" and (divisor := uniform_value(self._graph, eqn.invars[1])):
+            return next(bounds) / float(abs(divisor))
+        if name == "pow" and (base := uniform_value(self._graph, eqn.invars[0])) and base > 0:
+            power = abs(math.log(base)) * self.largest(eqn.invars[1], depth - 1)
+            return math.exp(power) if power < 100 else math.inf
+        return math.prod(bounds) if name == "mul" else math.inf
 
     def hiding(self, step: Step) -> Choice | None:
         assert step.operand
@@ -162,12 +195,17 @@ class Values:
             else None
         )
 
-    def _given(self, view: View) -> Affine | Choice | None:
+    def _constant(self, atom: Atom) -> Any:
         """An array that the step closes over."""
-        atom, named = view.atom, [label for label in view.labels if label is not None]
         value = self._constants.get(atom) if isinstance(atom, Var) else atom.val
         is_here = getattr(value, "is_fully_addressable", True) and not hasattr(value, "_trace")
-        if value is None or not is_here or len(named) != sum(n > 1 for n in atom.aval.shape):
+        return value if is_here else None
+
+    def _given(self, view: View) -> Affine | Choice | None:
+        atom, named = view.atom, [label for label in view.labels if label is not None]
+        if (value := self._constant(atom)) is None or len(named) != sum(
+            n > 1 for n in atom.aval.shape
+        ):
             return None
         if len(named) == 1 and np.array_equal(np.ravel(value), np.arange(np.size(value))):
             return self._position(atom, named[0])
@@ -213,7 +251,8 @@ class Values:
         query, key = (starts.get(axis, 0) for axis in (self._attention.query, self._attention.key))
         found = self.of(View(eqn.invars[0], view.labels), depth)
         if isinstance(found, Affine):
-            return found._replace(number=found.number + found.query * query + found.key * key)
+            shift = found.query * query + found.key * key  # Adding even zero makes a bool an int.
+            return found._replace(number=found.number + shift) if shift else found
         if not found or found.factors:
             return None
         return found._replace(band=Band(*(each - query + key for each in found.band)))

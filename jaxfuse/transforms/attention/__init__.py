@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -228,7 +228,7 @@ def _traced(own: Implementation, avals: Sequence[Any]) -> _Halves:
     structures: list[Any] = []
 
     def trace(fun: Callable[..., Any], avals: Sequence[Any]) -> ClosedJaxpr:
-        with _jax.without_varying_checks(), own.tracing():
+        with _settings_for(avals[0]), own.tracing():
             return _without_rules(inline_calls(_jax.trace(fun, avals)))
 
     def forward(*args: Any) -> list[Any]:
@@ -242,6 +242,20 @@ def _traced(own: Implementation, avals: Sequence[Any]) -> _Halves:
     return _Halves(first, functools.cache(lambda: trace(backward, first.out_avals)))
 
 
+@contextlib.contextmanager
+def _settings_for(aval: Any) -> Iterator[None]:
+    """Strict promotion is for the user's code. Without `set_mesh`, new arrays would be on no mesh."""
+    mesh = jax.sharding.get_abstract_mesh()
+    lacks_mesh = mesh.empty and aval.sharding.mesh.explicit_axes
+    with (
+        jax.sharding.use_abstract_mesh(aval.sharding.mesh if lacks_mesh else mesh),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        _jax.without_varying_checks(),
+    ):
+        yield
+
+
 def _without_rules(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """A custom rule would be traced later, when its library no longer knows the device."""
     calls = [at for at, eqn in enumerate(jaxpr.eqns) if eqn.primitive.name in _HAVE_RULES]
@@ -250,7 +264,15 @@ def _without_rules(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
 
 def _invariant(values: Sequence[Any]) -> tuple[Any, ...]:
     """Neither a kernel nor the loop knows of varying axes, and neither holds a collective."""
-    return tuple(retype(each, _jax.varying_axes(jax.typeof(each)), frozenset()) for each in values)
+    whole = map(_unsharded, values)
+    return tuple(retype(each, _jax.varying_axes(jax.typeof(each)), frozenset()) for each in whole)
+
+
+def _unsharded(value: Any) -> Any:
+    """On one device, a type may still name explicit axes of length 1."""
+    sharding = jax.typeof(value).sharding
+    whole = jax.NamedSharding(sharding.mesh, jax.P())
+    return jax.sharding.reshard(value, whole) if any(sharding.spec) else value
 
 
 def _arranged(value: Any, labels: Labels, wanted: Labels) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -11,14 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxfuse.analysis.attention import Attention
+from jaxfuse.analysis.attention import Attention, is_rounded
 from jaxfuse.analysis.attention.scores import NotAttention
-from jaxfuse.analysis.attention.views import FEATURE, View, origin
+from jaxfuse.analysis.attention.views import View, origin
 from jaxfuse.analysis.attention.visibility import HIDING, Affine, Band, Masking, Values, masking_of
+from jaxfuse.analysis.numbers import has_short_range
 from jaxfuse.ir import is_inexact, rule_for
 from jaxfuse.kernels.attention import KernelCall
 
 _NARROW = np.dtype(jnp.bfloat16), np.dtype(np.float16)
+# In float32, a term below this leaves no bit of a score.
+_SWALLOWING = -4e8 * 2**25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +34,8 @@ class Caller:
         roles: What each of the `extras` is: "mul" or "div" for the scores, "add" or "sub" for a bias,
             `True` or `False` for a mask that keeps a key with that value, or "lengths".
         band: One that the kernel can't be told of, and so gets in its mask.
-        unseen: What `jit` does for a query that sees no key: "where" or "add" a number, or make a "nan".
+        unseen: What `jit` does for a query that sees no key: "where" or "add" a number.
+        is_infinite: Whether that number is, so that such a query gets a NaN.
     """
 
     call: KernelCall
@@ -39,6 +44,7 @@ class Caller:
     roles: tuple[str | bool, ...]
     band: Band
     unseen: str | None
+    is_infinite: bool
     shared: int
     extras: Sequence[View] = dataclasses.field(compare=False)
     kernel_types: Sequence[jax.ShapeDtypeStruct] = dataclasses.field(compare=False)
@@ -50,16 +56,11 @@ class Caller:
     @staticmethod
     def of(attention: Attention, allows_any_type: bool) -> "Caller":
         masking, values = masking_of(attention), Values(attention)
-        dtypes, factors = zip(
-            *(_narrowest(attention.inputs[name], values, attention) for name in "qkv")
-        )
-        if len({*dtypes}) > 1 or dtypes[0] not in _NARROW:
-            dtypes, factors = [attention.inputs[name].atom.aval.dtype for name in "qkv"], (1, 1, 1)
-            if len({*dtypes}) > 1 or not allows_any_type:
-                widest = max(dtypes, key=lambda each: each.itemsize)
-                reason = f"kernels take 16-bit floats, and it is written in {widest}"
-                raise NotAttention(reason, attention.eqn)
+        dtype, factors = _kernel_type(attention, values, allows_any_type)
         scale, cap, extras = _scaling(attention, masking, values)
+        if extras and has_short_range(dtype):
+            raise NotAttention("a scale that isn't known may overflow the queries", attention.eqn)
+        _check_biases(attention, masking, values)
         seen, (rows, keys) = masking.seen, attention.lengths
         for view, wanted in seen.factors:
             lengths = wanted and "lengths" not in dict(extras) and _lengths(attention, view, values)
@@ -67,7 +68,7 @@ class Caller:
                 ("lengths", lengths) if lengths else (wanted, origin(attention.graph, view))
             )
         extras += [
-            (step.kind, origin(attention.graph, step.operand))
+            (step.kind, origin(attention.graph, step.operand, casts=False))
             for step in masking.biases
             if step.operand
         ]
@@ -85,17 +86,16 @@ class Caller:
             "", False, scale * factors[0] * factors[1], cap, is_told and least == 0, window, names
         )
         unseen = _unseen(attention, masking) if {"mask", "lengths"} & {*names} else None
-        if cap and (masking.biases or unseen == "add"):
+        is_infinite = all(each.no == -math.inf for _, each in masking.masks)
+        if cap and (masking.biases or (unseen == "add" and not is_infinite)):
             raise NotAttention("a term is added to scores that are capped", attention.eqn)
         heads = math.prod(attention.shape[axis] for axis in attention.groups)
         types = [
-            jax.ShapeDtypeStruct((1, n, count, _features(attention.inputs[name])), dtypes[0])
+            jax.ShapeDtypeStruct((1, n, count, attention.inputs[name].features), dtype)
             for name, n, count in (("q", rows, heads), ("k", keys, 1), ("v", keys, 1))
         ]
-        own = [view for _, view in extras]
-        return Caller(
-            call, dtypes[0], (*factors,), roles, band, unseen, len(attention.shared), own, types
-        )
+        own, shared = [view for _, view in extras], len(attention.shared)
+        return Caller(call, dtype, factors, roles, band, unseen, is_infinite, shared, own, types)
 
     def attend(self, q: Any, k: Any, v: Any, *extras: Any) -> Any:
         given = lambda *roles: [
@@ -119,11 +119,9 @@ class Caller:
         arrays = {}
         if masks:
             arrays["mask"] = self._as_kernels_take(functools.reduce(jnp.logical_and, masks), batch)
-        if bias:  # A kernel multiplies it, which must not overflow.
+        if bias:  # A kernel multiplies it, which must not overflow. The order of its values stays.
             total = functools.reduce(jnp.add, bias)
-            arrays["bias"] = self._as_kernels_take(
-                jnp.where(total < -1e30, total / 4, total), batch
-            )
+            arrays["bias"] = self._as_kernels_take(jnp.maximum(total, total / 4 - 1e30), batch)
         for _, lengths in given("lengths"):
             lengths = self._as_kernels_take(jnp.clip(lengths, 0, keys), batch).astype(np.int32)
             arrays["lengths"] = jnp.broadcast_to(lengths.ravel(), len(q))
@@ -136,7 +134,10 @@ class Caller:
         out = self.call(q, k, v, *wanted(some))
         if self.unseen:
             sees = self.call.seen(rows, keys, *wanted(arrays)).any(-1)[..., None].swapaxes(1, 2)
-            out = jnp.where(sees, out, self._without_keys(q, k, v).astype(out.dtype))
+            other = self._without_keys(q, k, v)
+            if self.is_infinite:  # Only in those rows: the gradient multiplies the others' zeros.
+                other *= jnp.where(sees, np.float32(1), np.float32(np.nan))
+            out = jnp.where(sees, out, other.astype(out.dtype))
         out = out.swapaxes(1, 2).reshape(*batch, rows, -1)
         return out if self.factors[2] == 1 else out.astype(np.float32) * self.factors[2]
 
@@ -154,7 +155,7 @@ class Caller:
         """Equal weights. A term that swallows the scores still lets their gradient through."""
         group = q.shape[2] // v.shape[2]
         mean = v.mean(1, np.float32, keepdims=True)
-        out = jnp.repeat(mean * np.nan if self.unseen == "nan" else mean, group, 2)
+        out = jnp.repeat(mean, group, 2)
         if self.unseen != "add":
             return out
         centred = lax.stop_gradient(v - mean.astype(v.dtype))
@@ -172,8 +173,24 @@ def _only_its_gradient(value: Any) -> Any:
 _only_its_gradient.defjvp(lambda values, tangents: (jnp.zeros_like(values[0]), tangents[0]))
 
 
-def _features(view: View) -> int:
-    return view.atom.aval.shape[view.labels.index(FEATURE)]
+def _kernel_type(
+    attention: Attention, values: Values, allows_any_type: bool
+) -> tuple[np.dtype, tuple[float, ...]]:
+    """One that loses no bit of an input, nor any that the step keeps of a result. Also the `factors`."""
+    inputs, results = attention.inputs, attention.results.values()
+    holds = lambda dtype: all(is_rounded(attention.graph, x.atom, dtype) for x in results)
+    narrowest = {name: _narrowest(view, values, attention) for name, view in inputs.items()}
+    dtype, *others = {own for own, _ in narrowest.values()}
+    given = {view.atom.aval.dtype for view in inputs.values()}
+    if attention.widest.itemsize <= 4:  # A kernel's softmax is in float32.
+        if not others and dtype in _NARROW and holds(dtype):
+            return dtype, tuple(narrowest[name][1] for name in "qkv")
+        dtype, *others = given
+        if allows_any_type and not others and dtype.itemsize <= 4 and holds(dtype):
+            return dtype, (1, 1, 1)
+    types = *given, *(view.atom.aval.dtype for view in results), attention.widest
+    widest = max(types, key=lambda each: each.itemsize)
+    raise NotAttention(f"kernels take 16-bit floats, and it is written in {widest}", attention.eqn)
 
 
 def _narrowest(view: View, values: Values, attention: Attention) -> tuple[np.dtype, float]:
@@ -196,7 +213,7 @@ def _scaling(
 ) -> tuple[float, float | None, list[tuple[Any, View]]]:
     """The scale and the cap, and the factors that are only known at run time, which the queries get."""
     scale, cap, extras = 1.0, None, list[tuple[Any, View]]()
-    for step in masking.scaling:
+    for step in (each for each in masking.scaling if each.kind != "cast"):
         view = step.operand and origin(attention.graph, step.operand, casts=False)
         if step.kind == "tanh" and cap is None:
             cap = 1.0
@@ -219,6 +236,14 @@ def _scaling(
     return scale, cap, extras
 
 
+def _check_biases(attention: Attention, masking: Masking, values: Values) -> None:
+    """If a bias hides all keys that the masks leave, `jit` weighs the others, and a kernel doesn't."""
+    mildest = max([HIDING, *(each.no for _, each in masking.masks)])
+    bounds = (values.largest(step.operand.atom) for step in masking.biases if step.operand)
+    if masking.masks and not sum(bounds) < -mildest / 10:
+        raise NotAttention("a bias may hide all keys that its mask leaves", attention.eqn)
+
+
 def _lengths(attention: Attention, mask: View, values: Values) -> View | None:
     """If the mask is `key < lengths`, for each sequence."""
     eqn = attention.graph.maker((mask := origin(attention.graph, mask)).atom)
@@ -233,9 +258,14 @@ def _lengths(attention: Attention, mask: View, values: Values) -> View | None:
 def _unseen(attention: Attention, masking: Masking) -> str:
     step, choice = masking.masks[-1]
     if all(each.no == -math.inf for _, each in masking.masks):
-        return "nan"
+        return "where" if any(each.kind == "where" for each, _ in masking.masks) else "add"
     # Among keys that are all hidden, those that fewer steps hide would win.
     is_plain = len(masking.masks) == 1 and not (masking.biases and step.kind != "where")
-    if step is not attention.steps[-1] or not is_plain or choice.no > HIDING / 1e5:
+    later = itertools.takewhile(lambda each: each is not step, reversed(attention.steps))
+    keeps = lambda each: each.kind == "cast" and choice.no >= float(jnp.finfo(each.dtype).min)
+    if not is_plain or not all(map(keeps, later)):
         raise NotAttention("several steps mask it, and a query may see no key", attention.eqn)
+    if step.kind != "where" and choice.no > _SWALLOWING:
+        reason = "a query may see no key, and the mask's term then leaves some of its scores"
+        raise NotAttention(reason, attention.eqn)
     return "where" if step.kind == "where" else "add"

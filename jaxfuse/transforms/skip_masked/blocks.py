@@ -22,7 +22,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxfuse.analysis.attention import Attention
 from jaxfuse.analysis.attention.scores import NotAttention
 from jaxfuse.analysis.attention.visibility import Band, masking_of
-from jaxfuse.analysis.numbers import at_least_float32
+from jaxfuse.analysis.numbers import at_least_float32, wider
 from jaxfuse.context import Context, target_of
 from jaxfuse.transforms.actions import Action
 from jaxfuse.transforms.attention import Implementation, replace_attention
@@ -78,7 +78,11 @@ class SkipBlocks(Action):
             when = f"and {len(pairs)} of the {math.prod(counts)} are left"
             if len(pairs) == math.prod(counts) and not self.forced:
                 return None
-        streamed = _Streamed(logits, sizes[0], sizes[1], pairs, attention.eqn.params["precision"])
+        views = [*attention.inputs.values(), *filter(None, [attention.results.get("out")])]
+        dtype = functools.reduce(wider, (view.atom.aval.dtype for view in views))
+        types = dtype, at_least_float32(wider(dtype, attention.widest))
+        precisions = attention.eqn.params["precision"], attention.weighing.params["precision"]
+        streamed = _Streamed(logits, sizes[0], sizes[1], pairs, *types, *precisions)
         message = f"attention runs in blocks of {sizes[0]} x {sizes[1]}. "
         message += f"Those that its mask hides are skipped, {when}"
         return Implementation(streamed.function(), logits.sources, message)
@@ -106,35 +110,49 @@ def _wanted(xp: Any, first: Any, last: Any, sees: Any, keys: int, sizes: Sequenc
 
 @dataclasses.dataclass(frozen=True)
 class _Streamed:
-    """`pairs` lists the blocks, if that is known at compile time."""
+    """The loops over the blocks, forward and backward.
+
+    Attributes:
+        pairs: The blocks, if they are known at compile time.
+        dtype: That of all factors, which holds each of them and the output.
+        wide: That of the softmax.
+        scoring: The precision of the products with queries or keys.
+        weighing: That of the others.
+    """
 
     logits: Logits
     rows: int
     keys: int
     pairs: np.ndarray | None
-    precision: Any
+    dtype: Any
+    wide: Any
+    scoring: Any
+    weighing: Any
 
     def function(self) -> Callable[..., Any]:
         attend = jax.custom_vjp(lambda *args: self._forward(*args)[0])
         attend.defvjp(self._forward, self._backward)
-        return attend
+        return lambda *args: attend(*(x.astype(self.dtype) for x in args[:3]), *args[3:])
 
-    def _product(self, subscripts: str, left: Any, right: Any) -> Any:
+    def _product(self, subscripts: str, left: Any, right: Any, precision: Any) -> Any:
         wide = at_least_float32(right.dtype)
-        options = {"precision": self.precision, "preferred_element_type": wide}
+        options = {"precision": precision, "preferred_element_type": wide}
         return jnp.einsum(subscripts, left.astype(right.dtype), right, **options)
 
     def _forward(self, q: Any, k: Any, v: Any, *sources: Any) -> tuple[Any, Any]:
-        wide, blocks = at_least_float32(v.dtype), self._blocks(q.shape[-2], k.shape[-2], sources)
+        wide, blocks = self.wide, self._blocks(q.shape[-2], k.shape[-2], sources)
 
         def add(state: Any, block: Block) -> Any:
             out, top, total = map(block.of_rows, state)
-            scores = self._product("...td,...sd->...ts", block.of_rows(q), block.of_keys(k))
+            scores = self._product(
+                "...td,...sd->...ts", block.of_rows(q), block.of_keys(k), self.scoring
+            )
             logits = self.logits.of(scores, block, sources).astype(wide)
             highest = jnp.maximum(top, logits.max(-1, keepdims=True))
             shift = jnp.where(highest == -jnp.inf, 0, highest)
             weights, fading = jnp.exp(logits - shift), jnp.exp(top - shift)
-            out = out * fading + self._product("...ts,...sd->...td", weights, block.of_keys(v))
+            own = self._product("...ts,...sd->...td", weights, block.of_keys(v), self.weighing)
+            out = out * fading + own
             total = total * fading + weights.sum(-1, keepdims=True)
             return [*map(block.with_rows, state, (out, highest, total))]
 
@@ -157,14 +175,14 @@ class _Streamed:
             own_k, own_v = block.of_keys(k), block.of_keys(v)
             logits_of = lambda scores: self.logits.of(scores, block, sources).astype(out.dtype)
             logits, pull_back = jax.vjp(
-                logits_of, self._product("...td,...sd->...ts", own_q, own_k)
+                logits_of, self._product("...td,...sd->...ts", own_q, own_k, self.scoring)
             )
             weights = jnp.exp(logits - block.of_rows(top)) * (1 / block.of_rows(total))
-            slopes = self._product("...td,...sd->...ts", own_out, own_v) - block.of_rows(centre)
-            [scores] = pull_back(weights * slopes)
-            dq = self._product("...ts,...sd->...td", scores, own_k)
-            dk = shared(self._transposed(scores, own_q), own_k)
-            dv = shared(self._transposed(weights, own_out), own_v)
+            slopes = self._product("...td,...sd->...ts", own_out, own_v, self.weighing)
+            [scores] = pull_back(weights * (slopes - block.of_rows(centre)))
+            dq = self._product("...ts,...sd->...td", scores, own_k, self.scoring)
+            dk = shared(self._transposed(scores, own_q, self.scoring), own_k)
+            dv = shared(self._transposed(weights, own_out, self.weighing), own_v)
             for_keys = (
                 block.with_keys(x, block.of_keys(x) + own) for x, own in zip(state[1:], (dk, dv))
             )
@@ -174,9 +192,9 @@ class _Streamed:
         gradients = zip(self._over(blocks, add, start), (q, k, v))
         return *(own.astype(like.dtype) for own, like in gradients), *[None] * len(sources)
 
-    def _transposed(self, large: Any, small: Any) -> Any:
+    def _transposed(self, large: Any, small: Any, precision: Any) -> Any:
         """`large.T @ small`, turned round so that a CPU copies only the small factor."""
-        return self._product("...td,...ts->...ds", small, large.astype(small.dtype)).mT
+        return self._product("...td,...ts->...ds", small, large.astype(small.dtype), precision).mT
 
     def _blocks(self, rows: int, keys: int, sources: Sequence[Any]) -> Any:
         """At run time: all pairs, the wanted ones first, and how many those are."""

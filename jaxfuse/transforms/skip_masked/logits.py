@@ -76,6 +76,7 @@ class Logits:
 
     def of(self, scores: Any, block: Block, sources: Sequence[Any]) -> Any:
         made = lambda view: self._makers[id(view)](block, sources)
+        scores = scores.astype(self._attention.eqn.outvars[0].aval.dtype)
         for step in self._attention.steps:
             scores = scores.astype(step.dtype)
             if step.kind == "tanh":
@@ -84,20 +85,23 @@ class Logits:
                 scores = jnp.where(
                     made(step.operand), *(scores, made(step.fill))[:: 1 if step.keeps else -1]
                 )
-            else:
+            elif step.kind != "cast":
                 scores = _ARITHMETIC[step.kind](scores, made(step.operand))
         return scores
 
     def visible(self, block: Block, sources: Sequence[Any]) -> tuple[Any, Any]:
         """Where a key may count, and where it surely outweighs those that can't."""
         kept, lowered = jnp.ones((1,) * len(self._attention.order("scores")), bool), np.float32(0)
-        for step in self._attention.steps[len(self._masking.scaling) :]:
+        steps = self._attention.steps[len(self._masking.scaling) :]
+        # In float16 a mask's value is milder.
+        seen = max(_SEEN, *(float(jnp.finfo(step.dtype).min) / 8 for step in steps))
+        for step in (each for each in steps if each.operand):
             value = self._makers[id(step.operand)](block, sources)
             if step.kind == "where":
                 kept &= value == step.keeps
             else:
                 lowered = _ARITHMETIC[step.kind](lowered, value.astype(np.float32))
-        return kept & ~(lowered <= HIDING), kept & (lowered > _SEEN)
+        return kept & ~(lowered <= HIDING), kept & (lowered > seen)
 
     def _maker(self, view: View, is_compared: bool, depth: int) -> _Maker:
         """What a comparison reads must have the same bits each time, so arithmetic isn't redone there."""
