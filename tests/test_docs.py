@@ -19,7 +19,7 @@ def examples(page):
 
 # For each page, what must have rewritten its examples.
 APPLIED = {
-    "README.md": {"donate", "memory_limit"},
+    "README.md": {"donate", "SkipMasked", "TileRows"},
     "attention.md": {"FuseAttention", "SkipMasked"},
     "batch-repeats.md": {"BatchRepeats"},
     "fold-scatters.md": {"FoldScatters"},

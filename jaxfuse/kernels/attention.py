@@ -57,6 +57,9 @@ class KernelCall:
             return tokamax.dot_product_attention(q, k, v, logits_soft_cap=self.cap, **options)
         if self.cap is not None or "bias" in given:
             raise NotImplementedError("it has no cap, and rounds a bias")
+        if "mask" in given:  # It becomes a bias, which must have both lengths.
+            shape = *given["mask"].shape[:2], q.shape[1], k.shape[1]
+            options["mask"] = jnp.broadcast_to(given["mask"], shape)
         return jax.nn.dot_product_attention(q, k, v, **options)
 
     def seen(self, rows: int, keys: int, *extras: Any) -> Any:

@@ -24,7 +24,7 @@ class FuseAttention(WithPolicy):
         backend: `"mosaic"` (Tokamax, from the extra `attention`), `"cudnn"`, or `"auto"` for the first
             of them that passes a trial on the GPU.
         interpret: Whether the back end's plain reference runs in place of its kernel, wherever that is
-            legal. A CPU can do that, in any float type. It is for testing.
+            legal. A CPU can do that, in float32 too. It is for testing.
     """
 
     backend: Literal["auto", "mosaic", "cudnn"] = "auto"
