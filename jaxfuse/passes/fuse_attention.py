@@ -30,8 +30,6 @@ class FuseAttention(WithPolicy):
     backend: Literal["auto", "mosaic", "cudnn"] = "auto"
     interpret: bool = False
 
-    gives_way = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("backend", self.backend, "auto", "mosaic", "cudnn")

@@ -1,7 +1,7 @@
 """The settings of `SkipMasked`."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from jax.extend.core import ClosedJaxpr
 
@@ -25,13 +25,17 @@ class SkipMasked(WithPolicy):
             were kept. `"always"` skips wherever that is exact.
     """
 
-    resort, gives_way = SkipFinder.resort, SkipFinder.gives_way
+    resort = SkipFinder.resort
 
     def find(self, jaxpr: ClosedJaxpr, context: Context, objective: Objective) -> Iterable[Action]:
         return SkipFinder(self.is_forced).find(jaxpr, context, objective)
 
     def after(self, action: Action, before: ClosedJaxpr) -> Finder | None:
         return SkipFinder(self.is_forced).after(action, before)
+
+    def beside(self, later: Finder) -> Sequence[Finder]:
+        turns = SkipFinder(self.is_forced).beside(later)
+        return turns if len(turns) > 2 else (self, later)
 
     def stronger(self, jaxpr: ClosedJaxpr, estimate: Estimate, aim: float) -> Iterable[Finder]:
         return SkipFinder(self.is_forced).stronger(jaxpr, estimate, aim)

@@ -55,11 +55,9 @@ class Search:
         return Objective(self.jaxpr if self.obstacle else flattened(self.jaxpr), self.context)
 
     def best(self, settings: Settings) -> Rewritten:
-        finders = list(filter(None, settings))
-        for at in reversed(range(len(finders) - 1)):
-            own, later = finders[at : at + 2]
-            if own.gives_way and not own.is_forced and later.is_forced and later.resort is None:
-                finders[at : at + 2] = later, own
+        finders: list[Finder] = []
+        for each in filter(None, settings):
+            finders[-1:] = finders[-1].beside(each) if finders else [each]
         return self._after(tuple(finders))[0]
 
     def estimate(self, version: Rewritten) -> Estimate:

@@ -50,12 +50,10 @@ class Finder(abc.ABC):
         resort: When a limit adds its stronger settings to those of others, the lowest first. With
             `None` they are tried alone, and others are added to them only if nothing else fits. From 1
             on, one that gains nothing alone is kept for the sake of the others.
-        gives_way: Whether its result would hinder the next finder, so that it waits if that one is forced.
     """
 
     is_quick: ClassVar[bool] = True
     resort: ClassVar[int | None] = None
-    gives_way: ClassVar[bool] = False
 
     @property
     def title(self) -> str:
@@ -73,6 +71,10 @@ class Finder(abc.ABC):
     def after(self, action: Action, before: ClosedJaxpr) -> "Finder | None":
         """The finder that goes on with the turn once this action has changed `before`."""
         return None
+
+    def beside(self, later: "Finder") -> Sequence["Finder"]:
+        """The turns of both. What would hinder the next finder may wait for it."""
+        return self, later
 
     def variants(self) -> Sequence["Finder"]:
         """Forced settings, mildest first, for `tune` to time."""

@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxfuse import _jax
 from jaxfuse.analysis.attention import score_products
 from jaxfuse.analysis.attention.scores import Scores
-from jaxfuse.analysis.attention.views import Identities
+from jaxfuse.analysis.attention.views import Identities, moved_axes
 from jaxfuse.analysis.inflation import inflated_values
 from jaxfuse.analysis.zeros import uniform_value
 from jaxfuse.cost import Target
@@ -60,7 +60,22 @@ def _with_softmaxes_opened(
         if size(jaxpr.eqns[at].outvars[0]) == max(map(size, jaxpr.eqns[at].invars), default=0)
     )
     inner = lambda at: bodies(jaxpr.eqns[at])[0].eqns
-    return opened(jaxpr, [at for at in kept if any(_takes_maxima(e, matters) for e in inner(at))])
+    if not (found := [at for at in kept if any(_takes_maxima(e, matters) for e in inner(at))]):
+        return jaxpr
+    graph = Graph(jaxpr)
+    return opened(jaxpr, [at for at in found if _weighs(graph, at)])
+
+
+def _weighs(graph: Graph, index: int, is_changed: bool = False, depth: int = 8) -> bool:
+    """Whether probabilities go into a product as they are, or in the forward pass. A loss's don't."""
+    for at in graph.successors[index] if depth else ():
+        name, moves = (eqn := graph.eqns[at]).primitive.name, moved_axes(eqn) is not None
+        if name == "dot_general" and not (is_changed and _jax.is_backward(eqn)):
+            return True
+        passes = moves or name in ("div", "mul", "select_n")
+        if passes and _weighs(graph, at, is_changed or not moves, depth - 1):
+            return True
+    return False
 
 
 def opened(jaxpr: ClosedJaxpr, calls: Sequence[int]) -> ClosedJaxpr:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
@@ -59,7 +59,7 @@ class SkipFinder(Finder):
     tile_bytes: float = math.inf
     done: tuple[type[Action], ...] = ()
 
-    resort, gives_way = 0, True
+    resort = 0
 
     @property
     def title(self) -> str:
@@ -76,6 +76,13 @@ class SkipFinder(Finder):
             else dataclasses.replace(self, done=(*self.done, type(action)))
         )
 
+    def beside(self, later: Finder) -> Sequence[Finder]:
+        """A loop over kept rows would end forced tiles, so it goes inside them."""
+        if self.forced or self.done or not later.is_forced or later.resort is not None:
+            return self, later
+        but = lambda *done: dataclasses.replace(self, done=done)
+        return but(SkipRows), later, but(ShareWeights, SkipBlocks)
+
     def stronger(self, jaxpr: ClosedJaxpr, estimate: Estimate, aim: float) -> Iterable[Finder]:
         tiles = (
             (power_of_two(share * aim) for share in _TILES)
@@ -90,31 +97,27 @@ class SkipFinder(Finder):
     def find(self, jaxpr: ClosedJaxpr, context: Context, objective: Objective) -> Iterable[Action]:
         if not any(eqn.primitive.name in _SITES for eqn, _ in walk(jaxpr)):
             return []
-        quiet = dataclasses.replace(context, findings=[])
         blocks = SkipBlocks(self.forced, min(self.tile_bytes, objective.target.block_bytes))
-        first = [each for each in (ShareWeights(), blocks) if type(each) not in self.done]
-        acting = next((each for each in first if each.apply(jaxpr, quiet) is not jaxpr), None)
-        if not acting:
+        first: list[Action] = [
+            each for each in (ShareWeights(), blocks) if type(each) not in self.done
+        ]
+        if self.forced:  # All that it lists is taken, and rows are found in what these leave.
+            quiet = dataclasses.replace(context, findings=[])
+            if acting := next(
+                (each for each in first if each.apply(jaxpr, quiet) is not jaxpr), None
+            ):
+                return [acting]
             context.findings += quiet.findings
-        elif self.forced or isinstance(acting, ShareWeights):
-            return [acting]
-        return [*filter(None, [acting]), *self._rows(jaxpr, context, objective)]
+        rows = [] if SkipRows in self.done else self._rows(jaxpr, context, objective)
+        return rows if self.forced else [*first, *rows]
 
     def _rows(self, jaxpr: ClosedJaxpr, context: Context, objective: Objective) -> list[Action]:
         ready, found = prepared(jaxpr, objective.target.compiler), list[_Found]()
         shardings = functools.cache(lambda: shardings_in(context, ready))
 
-        def visit(given: Collection[Var], body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
-            if scope.parents and (view := control(scope.parents[-1])).test is not body:
-                pairs = enumerate(zip(view.inputs(view.eqn.invars), body.jaxpr.invars))
-                own = (pair for at, pair in pairs if at not in view.threaded)
-                given = [var for outer, var in own if isinstance(outer, Var) and outer in given]
-            place = Place(body, scope, shardings, context)
-            candidates = Candidates(place.graph, [*given, *body.jaxpr.constvars])
-            found.extend(_best_masks(place, candidates, context, objective))
-            return rewrite_bodies(body, scope, functools.partial(visit, candidates.given))
-
-        visit(ready.jaxpr.invars, ready, Scope())
+        place = functools.partial(Place, shardings=shardings, context=context)
+        best = lambda *args: found.extend(_best_masks(*args, context, objective))
+        _visit(place, best, ready.jaxpr.invars, ready, Scope())
         if found and context.nested:
             reason = (
                 "masked rows are computed: a transformation around the step may differentiate it"
@@ -180,6 +183,23 @@ def _ways(
 _SITES = frozenset({"select_n", "mul", "dot_general", "gather"})
 
 
+def _visit(
+    place: Callable[..., Place],
+    look: Callable[[Place, Candidates], None],
+    given: Collection[Var],
+    body: ClosedJaxpr,
+    scope: Scope,
+) -> ClosedJaxpr:
+    """Each body, with those of its inputs that are `given` to the step."""
+    if scope.parents and (view := control(scope.parents[-1])).test is not body:
+        pairs = enumerate(zip(view.inputs(view.eqn.invars), body.jaxpr.invars))
+        own = (pair for at, pair in pairs if at not in view.threaded)
+        given = [var for outer, var in own if isinstance(outer, Var) and outer in given]
+    here = place(body, scope)
+    look(here, candidates := Candidates(here.graph, [*given, *body.jaxpr.constvars]))
+    return rewrite_bodies(body, scope, functools.partial(_visit, place, look, candidates.given))
+
+
 def _best_masks(
     place: Place, candidates: Candidates, context: Context, objective: Objective
 ) -> list[_Found]:
@@ -189,7 +209,9 @@ def _best_masks(
         if ((kept := candidates.most_kept(mask, place.constants)) or 0) > _MOST_KEPT:
             continue
         work, is_written = place.work_of(mask), not _jax.is_backward(graph.eqns[index])
-        for reader in itertools.islice(work.obstacles(), int(is_written and not mask.picker)):
+        for reader in itertools.islice(
+            work.obstacles(), int(is_written and not mask.picker and not mask.rows.groups)
+        ):
             obstacles.setdefault(mask.var, (index, reader))
         if work.heavy and (work.unread_work or not candidates.is_weights(mask)):
             found.append(_Found(place, index, number, work, kept))

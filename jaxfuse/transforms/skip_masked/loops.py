@@ -1,7 +1,6 @@
 """Dividing the work of a mask into loops, each of which waits for the one before."""
 
 import dataclasses
-import functools
 from collections.abc import Collection, Iterable, Sequence
 
 from jax.extend.core import JaxprEqn, Var
@@ -46,7 +45,7 @@ class _Divider:
     def __init__(self, work: MaskedWork, repeats: bool, recomputes: bool) -> None:
         self._work, self._graph = work, work.graph
         self._repeats, self._recomputes = repeats, recomputes
-        self._inflation = functools.cache(self._making)
+        self._made: dict[tuple[Var, Rows, int], tuple[int, dict[int, RowRule]]] = {}
         graph, core = self._graph, work.core
         self._phase = dict.fromkeys(core, 0)
         self._wanted = {var for i in core for var in graph.eqns[i].outvars if var in graph.returned}
@@ -103,7 +102,12 @@ class _Divider:
         widest = max((nbytes(atom) for atom, own in rows if own.all_in(atom)), default=0)
         return self._recomputes and (nbytes(var) > widest or bool(bodies(eqn)))
 
-    def _making(self, var: Var, rows: Rows, depth: int = 0) -> tuple[int, dict[int, RowRule]]:
+    def _inflation(self, var: Var, rows: Rows, depth: int = 0) -> tuple[int, dict[int, RowRule]]:
+        if (key := (var, rows, depth)) not in self._made:
+            self._made[key] = self._making(*key)
+        return self._made[key]
+
+    def _making(self, var: Var, rows: Rows, depth: int) -> tuple[int, dict[int, RowRule]]:
         """The fewest bytes to gather for a value from before the work, and what makes it of those."""
         if not isinstance(rows.axes[-1], int):
             return 0, self._turning(var, rows)
