@@ -71,10 +71,13 @@ class RegionLoop(TileLoop):
 
 
 class Regions:
-    """The regions of one jaxpr around its values of `elements` elements."""
+    """The regions of one jaxpr around its values of `elements` elements. A narrow one has none smaller."""
 
-    def __init__(self, ties: Ties, elements: int, with_loops: bool = True) -> None:
+    def __init__(
+        self, ties: Ties, elements: int, with_loops: bool = True, is_narrow: bool = False
+    ) -> None:
         self.graph = graph = ties.graph
+        self._span = 1 if is_narrow else _SPAN
         self.ties, self._elements, self._with_loops = ties, elements, with_loops
         # For a region's largest value, a tie that ruled some of its loops out.
         self.obstacles: dict[Var, Tie] = {}
@@ -126,7 +129,9 @@ class Regions:
             readers = (graph.eqns[index].primitive.name for index in graph.consumers(var))
             if primitives.CONTRACTIONS.isdisjoint(readers):
                 return False
-        return is_array(var) and size(var) * _SPAN >= self._elements and var not in graph.returned
+        return (
+            is_array(var) and size(var) * self._span >= self._elements and var not in graph.returned
+        )
 
     def _find(self) -> Iterator[Region]:
         graph = self.graph

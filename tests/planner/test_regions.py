@@ -119,3 +119,13 @@ def test_the_logits_of_a_recurrent_model_are_tiled_without_its_loop():
     limit = temporary_bytes(jax.jit(grad).lower(*args).compile()) * 7 // 10
     report = matches_jit(grad, *args, passes=(), memory_limit=limit).explain(*args)
     assert report.to_dict()["fuse"]["launches"] < 2 * report.to_dict()["jit"]["launches"]
+
+
+def test_logits_are_tiled_beside_a_table_that_is_nearly_as_large():
+    def loss(table, hidden):
+        return jax.nn.logsumexp(hidden @ table.T, -1).sum() - (hidden @ table.T)[:, 0].sum()
+
+    args = normal(256, 24), normal(32, 24)
+    fused = matches_jit(jax.grad(loss, (0, 1)), *args, passes=[TileRegions((32 * 256,), 4096)])
+    assert "f32[32,256] is made in" in messages(fused, *args, kind="applied")
+    assert "could make" not in messages(fused, *args, kind="declined")

@@ -116,7 +116,7 @@ class SkipFinder(Finder):
         shardings = functools.cache(lambda: shardings_in(context, ready))
 
         place = functools.partial(Place, shardings=shardings, context=context)
-        best = lambda *args: found.extend(_best_masks(*args, context, objective))
+        best = lambda here, own: found.extend(_best_masks(here, own, context, objective))
         _visit(place, best, ready.jaxpr.invars, ready, Scope())
         if found and context.nested:
             reason = (
@@ -208,10 +208,9 @@ def _best_masks(
     for index, number, mask in candidates:
         if ((kept := candidates.most_kept(mask, place.constants)) or 0) > _MOST_KEPT:
             continue
-        work, is_written = place.work_of(mask), not _jax.is_backward(graph.eqns[index])
-        for reader in itertools.islice(
-            work.obstacles(), int(is_written and not mask.picker and not mask.rows.groups)
-        ):
+        work = place.work_of(mask)
+        is_plain = not (_jax.is_backward(graph.eqns[index]) or mask.picker or mask.rows.groups)
+        for reader in itertools.islice(work.obstacles(), int(is_plain)):
             obstacles.setdefault(mask.var, (index, reader))
         if work.heavy and (work.unread_work or not candidates.is_weights(mask)):
             found.append(_Found(place, index, number, work, kept))

@@ -135,6 +135,10 @@ class _Tiler:
             if opened is not jaxpr:
                 self.shardings.extend(opened)
                 regions, plans = self._plan(Ties(Graph(opened), ties.surroundings))
+        if not all(plans) and not regions.obstacles:
+            # Weights that are nearly as large may have joined, and a tile needs all of them.
+            narrow = self._plan(ties, is_narrow=True)
+            regions, plans = narrow if narrow[1] and all(narrow[1]) else (regions, plans)
         graph = regions.graph
         for region in (each for each, plan in zip(regions.found, plans) if not plan):
             if not self.level:
@@ -157,8 +161,10 @@ class _Tiler:
         tiled = edit.finish()
         return jaxpr if tiled is graph.jaxpr else tiled
 
-    def _plan(self, ties: Ties) -> tuple[Regions, list[Sequence[RegionLoop]]]:
-        regions = Regions(ties, self.elements, self.with_loops)
+    def _plan(
+        self, ties: Ties, is_narrow: bool = False
+    ) -> tuple[Regions, list[Sequence[RegionLoop]]]:
+        regions = Regions(ties, self.elements, self.with_loops, is_narrow)
         return regions, [regions.loops(region, self._price) for region in regions.found]
 
     def _cost(self, loop: RegionLoop) -> tuple[LoopCost, int]:
