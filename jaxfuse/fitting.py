@@ -29,6 +29,8 @@ logger = logging.getLogger("jaxfuse")
 
 # A step that is estimated to take less than this part of its device is sure to fit.
 _FAR_BELOW = 0.4
+# A limit that takes so many times as long is worth a word. The one to name instead has room to spare.
+_SLOW, _SPARE = 3, 1.1
 
 
 @dataclasses.dataclass
@@ -75,7 +77,8 @@ class Fitting:
         if limit == "least":
             return self._found(self._fitter().least(), "any memory")
         if limit != "auto":
-            return self._found(self._fitter().within(limit), f"memory_limit={format_bytes(limit)}")
+            fit = self._found(self._fitter().within(limit), f"memory_limit={format_bytes(limit)}")
+            return _with_its_cost(fit)
         if not self.room:
             raise JaxfuseError(
                 'memory_limit="auto" needs a device that reports its size, and this '
@@ -101,7 +104,7 @@ class Fitting:
     def _in_pool(self, fitter: Fitter, room: Room, last_resort: int) -> Fit:
         """The pool is sure to be there. What lies beyond it, others may have taken."""
         fit = fitter.within(less_headroom(room.pool), last_resort)
-        return self._found(fit, f"the {format_bytes(last_resort)} that its device can give")
+        return _with_its_cost(self._found(fit, f"the {format_bytes(last_resort)} that its device can give"))
 
     def _fitter(self) -> Fitter:
         return Fitter(shrinker_for(self.search, self.usual, self.offload), self._compile)
@@ -133,6 +136,19 @@ class Fitting:
             least_peak=fit.compiled.peak if isinstance(fit.compiled, Measured) else None,
             report=build_report(call, self.program_of(fit.rewritten), turns, self.search.context),
         )
+
+
+def _with_its_cost(fit: Fit) -> Fit:
+    shrinker, usual = fit.shrinker, fit.shrinker.seconds(fit.shrinker.usual)
+    if (seconds := shrinker.seconds(fit.settings)) <= _SLOW * usual:
+        return fit
+    nearest = fit.peak_of(shrinker.smallest_in(_SLOW * usual, fit.settings))
+    cost = (
+        f"this limit takes {seconds / usual:.1f}x the time, and "
+        f'memory_limit="{format_bytes(_SPARE * nearest)}" under {_SLOW}x (estimated)'
+    )
+    rewritten = fit.rewritten.noting([Finding("declined", cost)])
+    return dataclasses.replace(fit, rewritten=rewritten, cost=cost)
 
 
 def _unless_it_pins_too_much(compiled: jax.stages.Compiled) -> jax.stages.Compiled | Refusal:

@@ -62,6 +62,7 @@ class Programs:
         self._passes, self._donate = passes, donate
         self._memory_limit, self._strict, self._offload = memory_limit, strict, offload
         self.state_filter: StateFilter | None = None  # For a library that knows its own state.
+        self._has_warned = False
         self.clear()
 
     def clear(self) -> None:
@@ -170,6 +171,9 @@ class Programs:
         if limit is None and entry and entry.peak:
             message = "%s wouldn't fit its device, so it is fitted, to a peak of %s"
             logger.warning(message, call.name, format_bytes(entry.peak))
+        if fit and fit.cost and not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s: %s", call.name, fit.cost)
         if not fitting.has_compiled:
             announce(call, rewritten, context)
         return Prepared(program_of(rewritten), context, rewritten, fit, is_from_cache=bool(cached))

@@ -12,8 +12,8 @@ LIGHT = {Family.IDENTITY, Family.ARITHMETIC, Family.RESHAPE, Family.BROADCAST, *
 LIGHT |= {Family.PLACEMENT, Family.INDEXING}
 
 
-def inflated_values(graph: Graph) -> tuple[set[Var], set[Var]]:
-    """All of them, and those among them that take draws or transcendental functions to make."""
+def inflated_values(graph: Graph, gathers_cost: bool = False) -> tuple[set[Var], set[Var]]:
+    """All of them, and those among them that take draws, transcendental functions or such gathers."""
     origin: dict[Var, int] = {}
     inflated, expensive = set[Var](), set[Var]()
     for eqn in graph.eqns:
@@ -22,6 +22,7 @@ def inflated_values(graph: Graph) -> tuple[set[Var], set[Var]]:
             origin[result] = max((origin.get(var, size(var)) for var in operands), default=0)
             if origin[result] * _INFLATION <= size(result):
                 inflated.add(result)
-                if family in _EXPENSIVE or not expensive.isdisjoint(operands):
+                costs = family in _EXPENSIVE or (gathers_cost and eqn.primitive.name == "gather")
+                if costs or not expensive.isdisjoint(operands):
                     expensive.add(result)
     return inflated, expensive

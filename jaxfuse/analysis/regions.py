@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -25,6 +25,7 @@ from jaxfuse.ir import (
     form_of,
     is_array,
     primitives,
+    reachable,
     rule_for,
     size,
     variables,
@@ -37,6 +38,7 @@ _SPAN = 2
 NEGLIGIBLE = 256
 # Each loop may repeat all before it, so a region that needs more than these is left whole.
 MOST_LOOPS = 4
+_CUTS_AND_JOINS = frozenset({"concatenate", "pad", "rev", "slice", "split"})
 
 # An equation, and the place of one of its rules in their list. With `None` a tile runs all of it.
 Step = tuple[int, int | None]
@@ -82,7 +84,7 @@ class Regions:
         # For a region's largest value, a tie that ruled some of its loops out.
         self.obstacles: dict[Var, Tie] = {}
         self._rules: dict[int, list[AxisRule]] = {}
-        self._inflated, self._expensive = inflated_values(graph)
+        self._inflated, self._expensive = inflated_values(graph, gathers_cost=not is_narrow)
         self.found = list(self._find())
         sinks = (index for region in self.found for index in region.sinks)
         self.bits = {index: 1 << place for place, index in enumerate(sinks)}
@@ -140,6 +142,8 @@ class Regions:
             for index, eqn in enumerate(graph.eqns)
             if eqn.outvars and all(map(self._is_large, eqn.outvars)) and self._rules_of(index)
         ]
+        if self._span > 1:
+            makers = sorted({*makers, *self._pieces(makers)})
         large = self._cuttable({var: None for i in makers for var in graph.eqns[i].outvars})
 
         def neighbours(var: Var) -> Iterator[Var]:
@@ -152,6 +156,23 @@ class Regions:
             if sinks and any(size(var) == self._elements for var in group):
                 dimensions = self._dimensions(group, sinks)
                 yield Region(frozenset(group), max(group, key=size), sinks, dimensions)
+
+    def _pieces(self, makers: Sequence[int]) -> set[int]:
+        """What cuts large values into pieces and joins those again, as the levels of a parallel scan do."""
+        graph, large = self.graph, set(makers)
+
+        def is_piece(index: int) -> bool:
+            eqn = graph.eqns[index]
+            is_alike = eqn.primitive.name in primitives.ELEMENTWISE and len({*map(size, eqn.invars)} - {1}) < 2
+            return (is_alike or eqn.primitive.name in _CUTS_AND_JOINS) and bool(self._rules_of(index))
+
+        def reach(seeds: Iterable[int], edges: Sequence[Sequence[int]]) -> set[int]:
+            return reachable(seeds, lambda at: (i for i in edges[at] if i not in large and is_piece(i)))
+
+        joins = (at for at in makers if graph.eqns[at].primitive.name in _CUTS_AND_JOINS)
+        between = reach(joins, graph.predecessors)
+        between &= reach(makers, graph.successors) if between else set()
+        return {at for at in between if graph.returned.isdisjoint(graph.eqns[at].outvars)}
 
     def _cuttable(self, large: dict[Var, None]) -> dict[Var, None]:
         """Leaves out the values that some reader needs whole, whatever it is tiled along."""
@@ -306,8 +327,9 @@ def _demands(eqn: JaxprEqn, rule: AxisRule) -> Iterator[tuple[Var, int | None]]:
 
 def _repeatable_rules(eqn: JaxprEqn) -> list[AxisRule]:
     atoms = (*eqn.invars, *eqn.outvars)
-    if not all(size(atom) for atom in atoms):
-        return []
+    if not all(size(atom) for atom in atoms):  # An empty piece is cut along its other axes.
+        rules = axis_rules_of(eqn) if rule_for(eqn).family in LIGHT else []
+        return [each for each in rules if all(v.aval.shape[at] for v, at in tiled_axes(eqn, each))]
     if eqn.primitive.name not in primitives.RESIZABLE:
         return axis_rules_of(eqn, indexed=True)
     # A custom VJP may clip, so an outer gradient must not reach it in pieces.

@@ -43,7 +43,7 @@ def fuse(computation: Computation, compiler: Compiler) -> tuple[list[Kernel], di
     """The kernels, and for each output the value in memory that it is."""
     readers = _readers(computation)
     returned = set(computation.outputs)
-    wanted = _wanted_in_memory(computation, readers)
+    wanted = _wanted_in_memory(computation, readers, compiler)
     sinks = _count_sinks(computation, readers, wanted)
     fused: dict[Value, tuple[dict[Value, int], float]] = {}
     views: dict[Value, Value] = {}
@@ -82,13 +82,18 @@ def _readers(computation: Computation) -> dict[Value, list[Operation]]:
 
 
 def _wanted_in_memory(
-    computation: Computation, readers: dict[Value, list[Operation]]
+    computation: Computation, readers: dict[Value, list[Operation]], compiler: Compiler
 ) -> set[Value]:
     wanted = set(computation.outputs)
     for operation in reversed(computation.operations):
         if not _is_used(operation, readers, wanted):
             continue
-        if operation.family is Family.UPDATE:
+        name = operation.eqn.primitive.name if operation.eqn and not compiler.fuses_indexing else ""
+        if name == "gather" and operation.family is Family.INDEXING:
+            wanted.update(operation.results)
+        elif operation.family is Family.UPDATE and name.startswith("scatter"):
+            wanted.update(operation.operands)
+        elif operation.family is Family.UPDATE:
             wanted.add(operation.operands[0])
         elif operation.family not in _FUSES_OPERANDS:
             wanted.update(operation.operands)

@@ -41,6 +41,7 @@ class Compiler:
             Some copies lie in other donated buffers. This is the part that doesn't, under the usual
             scheduler and under the frugal one.
         fuses_masks: Whether a mask over a large array joins its neighbours, and so takes no buffer.
+        fuses_indexing: Whether a gather joins its readers, and a scatter computes its own updates.
         batches_products: Whether a batch of small products is faster than each alone.
         steers_from_host: Whether the device waits for the host at each test of a `while`.
         runs_kernels: Whether jaxfuse's Pallas kernels are for this platform.
@@ -61,6 +62,7 @@ class Compiler:
     combined_bytes: int = 30 << 20
     contested_copies: tuple[float, float] = (0, 0)
     fuses_masks: bool = True
+    fuses_indexing: bool = True
     batches_products: bool = False
     steers_from_host: bool = False
     runs_kernels: bool = False
@@ -145,6 +147,7 @@ CPU = Target(
         least_float_bytes=4,
         rewrites_sums=False,
         fuses_masks=False,
+        fuses_indexing=False,
         contested_copies=(0.5, 0.3),  # Fitted to transformers of three sizes.
     ),
     memory_bytes=None,

@@ -10,6 +10,7 @@ from jaxfuse.passes.fuse_elementwise import FuseElementwise
 from jaxfuse.passes.release_buffers import ReleaseBuffers
 from jaxfuse.passes.safe_where import SafeWhere
 from jaxfuse.passes.select_to_cond import SelectToCond
+from jaxfuse.passes.simplify_products import SimplifyProducts
 from jaxfuse.passes.sink_into_loops import SinkIntoLoops
 from jaxfuse.passes.skip_masked import SkipMasked
 from jaxfuse.passes.tile_rows import TileRows
@@ -24,6 +25,7 @@ __all__ = [
     "ReleaseBuffers",
     "SafeWhere",
     "SelectToCond",
+    "SimplifyProducts",
     "SinkIntoLoops",
     "SkipMasked",
     "TileRows",
@@ -38,6 +40,7 @@ def default_passes() -> tuple[Pass, ...]:
         FoldScatters(),
         SinkIntoLoops(),
         FuseAttention(),
+        SimplifyProducts(),
         SkipMasked(),
         TileRows(),
         CoalesceCollectives(),

@@ -13,6 +13,7 @@ from jaxfuse.passes import (
     ReleaseBuffers,
     SafeWhere,
     SelectToCond,
+    SimplifyProducts,
     SkipMasked,
     TileRows,
     default_passes,
@@ -65,7 +66,8 @@ def shrinker_for(search: Search, usual: Sequence[Finder], offload: bool) -> Shri
     finders, absent = list(usual), lambda kind: not any(type(each) is kind for each in usual)
     if absent(TileRows):  # Tiles come before all but skipping.
         skipping = itertools.takewhile(
-            lambda f: isinstance(f, SelectToCond | FuseAttention | SkipMasked), usual
+            lambda f: isinstance(f, SelectToCond | FuseAttention | SimplifyProducts | SkipMasked),
+            usual,
         )
         finders.insert(len([*skipping]), TileRows())
     finders += [kind() for kind in (ChainUpdates, ReleaseBuffers) if absent(kind)]

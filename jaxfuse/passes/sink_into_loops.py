@@ -14,7 +14,7 @@ from jaxfuse.transforms.sink_into_loops import Sink, has_stacks
 
 @dataclasses.dataclass(frozen=True)
 class SinkIntoLoops(WithPolicy):
-    """Moves elementwise work on stacked operands into the `scan`s that read them, and drops copies.
+    """Moves casts and gathers of stacked operands into the `scan`s that read them, and drops copies.
 
     Args:
         policy: `"profitable"` moves work where that is estimated to save time or memory. `"always"`

@@ -53,6 +53,7 @@ class Fit:
 
     Attributes:
         tries: What came of each program that was compiled.
+        cost: What to tell the user, if the limit makes the step slow.
     """
 
     settings: Settings
@@ -60,6 +61,16 @@ class Fit:
     shrinker: Shrinker
     tries: Mapping[object, Measured | Refusal]
     is_missed: bool = False
+    cost: str | None = None
+
+    def peak_of(self, other: Settings) -> int:
+        """As compiled. Or else the estimate is taken to err as it did for this plan."""
+        size, own = self.shrinker.size, self.compiled
+        if isinstance(found := self.tries.get(self.shrinker.search.best(other).program), Measured):
+            return found.peak
+        if isinstance(own, Refusal):
+            return 0
+        return own.held + own.temporaries * size(other) // max(size(self.settings), 1)
 
     @property
     def compiled(self) -> Measured | Refusal:
@@ -95,8 +106,11 @@ class Fitter:
             return self._missed()
 
     def least(self) -> Fit:
-        """The lowest peak, and among near equals the fastest."""
+        """The lowest peak that is worth its time, and among near equals the fastest."""
         with self._showing("in as little as it can"):
+            smallest = self._shrinker.smallest[0]
+            if (enough := self._shrinker.worthwhile(smallest)) != smallest and isinstance(self._try(enough), Measured):
+                return self._chosen(enough, "is the least that is worth its time")
             if isinstance(least := (missed := self._missed()).compiled, Refusal):
                 return missed
             limit = int(_NEAR_EQUAL * least.peak)

@@ -22,8 +22,10 @@ _HARMLESS = 1.05
 _FREE = 1.02
 # And those that take more than this part are a last resort.
 _COSTLY = 1.5
-# For the runner-up to the smallest plan, a tenth of the temporaries is worth twice the time.
+# A tenth of the memory is worth twice the time.
 _WEIGHT_OF_SIZE = 6.6
+# Between a plan and the usual one, so many aims are tried.
+_RUNGS = 8
 # On the way to the least peak, each aim is this part of what has been reached.
 _NEXT_AIM = 1 / 8
 
@@ -79,6 +81,31 @@ class Shrinker:
         # The faster is the simpler, and so the likelier to be estimated well.
         rank = lambda each: self.seconds(each) * self.size(each) ** _WEIGHT_OF_SIZE
         return [first, *sorted(others, key=rank)[:1]]
+
+    def worthwhile(self, smallest: Settings) -> Settings:
+        """The plan from which a further tenth of the peak would double the time."""
+        rank = lambda s: self.seconds(s) * self.estimate(s).peak_bytes ** _WEIGHT_OF_SIZE
+        best, is_slow = smallest, self.seconds(smallest) > 2 * self.seconds(self.usual)
+        for aim in self._ladder(smallest) if is_slow else ():
+            # Even at the usual speed, no larger plan would be better.
+            peak = self.estimate(smallest).held_bytes + (self.size(smallest) + aim) / 2
+            if self.seconds(self.usual) * peak**_WEIGHT_OF_SIZE >= rank(best):
+                break
+            best = min(best, self.eased(smallest, aim), self.fastest(aim) or best, key=rank)
+        return min(best, self.usual, key=rank) if is_slow else best
+
+    def smallest_in(self, seconds: float, slower: Settings) -> Settings:
+        """A plan that takes no longer than this, and not much more memory than it must."""
+        ladder = [*self._ladder(slower), self.size(self.usual)]
+        plan = lambda aim: self.fastest(aim) or slower
+        is_fast = lambda aim: self.seconds(plan(aim)) <= seconds
+        return plan(ladder[bisect.bisect_left(ladder, True, hi=len(ladder) - 1, key=is_fast)])
+
+    def _ladder(self, settings: Settings) -> list[float]:
+        """Aims up to the usual size. The first adds a tenth to the peak, and each other twice as much."""
+        own = self.estimate(settings)
+        aims = (own.temporary_bytes + own.peak_bytes / 10 * 2**n for n in range(_RUNGS))
+        return [aim for aim in aims if aim < self.size(self.usual)]
 
     def eased(self, settings: Settings, aim: float) -> Settings:
         """As mild as the aim allows. The settings must be within it."""

@@ -27,16 +27,10 @@ def in_reach(fit: Fit) -> list[Alternative]:
 
 
 def _alternative(fit: Fit, settings: Settings) -> Alternative:
-    shrinker, own = fit.shrinker, fit.compiled
-    compiled, peak = fit.tries.get(shrinker.search.best(settings).program), 0
-    if isinstance(compiled, Measured):
-        peak = compiled.peak
-    elif isinstance(own, Measured):  # The estimate is taken to err as it did for the chosen one.
-        peak = own.held + own.temporaries * shrinker.size(settings) // max(
-            shrinker.size(fit.settings), 1
-        )
+    shrinker = fit.shrinker
+    compiled = fit.tries.get(shrinker.search.best(settings).program)
     return Alternative(
-        max(peak, 1),
+        max(fit.peak_of(settings), 1),
         shrinker.seconds(settings) / (shrinker.seconds(()) or 1),
         shrinker.flops(settings) / (shrinker.flops(()) or 1),
         is_compiled=isinstance(compiled, Measured),

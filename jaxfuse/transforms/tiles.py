@@ -19,6 +19,7 @@ from jaxfuse.analysis import purity
 from jaxfuse.analysis.axes import shifted
 from jaxfuse.analysis.shardings import spec_of, without
 from jaxfuse.analysis.tile_loops import TileLoop, accumulator_dtype
+from jaxfuse.analysis.zeros import is_zero
 from jaxfuse.ir import (
     Control,
     Form,
@@ -99,6 +100,8 @@ class Tile:
         read = {source for sources in loop.sources for source in sources}
         for number, (index, rule) in enumerate(loop.steps):
             eqn = loop.graph.eqns[index]
+            if rule.operands[:1] == (Partial.SUM,) and (base := _zeros_under(loop, eqn, values)):
+                values.setdefault((base, Partial.SUM), jnp.zeros_like(values[base, None]))
             self._apply(eqn, rule, values, widen=number not in read)
             yield from (
                 values[v, loop.outputs[v]] for v in eqn.outvars if loop.yields.get(v) == number
@@ -229,6 +232,13 @@ class Tile:
         again = self.is_shard and eqn.primitive.name in primitives.RESIZABLE
         inner: tuple[dict[int, AxisRule], ...] = tuple({} for _ in bodies(eqn)) if again else ()
         return AxisRule((None,) * len(eqn.invars), (None,) * len(eqn.outvars), inner)
+
+
+def _zeros_under(loop: TileLoop, eqn: JaxprEqn, values: _Values) -> Var | None:
+    """What a scatter adds to, if that is zero. XLA then scatters straight into the total."""
+    base = eqn.invars[0]
+    is_whole = eqn.primitive.name == "scatter-add" and isinstance(base, Var) and (base, None) in values
+    return base if is_whole and is_zero(loop.graph, base) else None  # type: ignore[return-value]
 
 
 def _widened_sums(values: Sequence[Any], parts: Sequence[Part]) -> list[Any]:

@@ -20,8 +20,9 @@ from jaxfuse.analysis.attention.views import Labels, View
 from jaxfuse.analysis.shardings import Shardings, partitions_of
 from jaxfuse.context import Context, on_one_device, shardings_in, target_of
 from jaxfuse.ir import Graph, Scope, control, descend, inline_calls, primitives
-from jaxfuse.transforms.attention.joining import opened, with_forward_beside_backward
+from jaxfuse.transforms.attention.joining import with_forward_beside_backward
 from jaxfuse.transforms.attention.pricing import BACKWARD, FORWARD, priced
+from jaxfuse.transforms.preparing.calls import opened
 from jaxfuse.transforms.splicing import Edit
 
 _HAVE_RULES = primitives.CUSTOM_DERIVATIVES | {"custom_vmap_call", "remat_opt"}

@@ -16,7 +16,7 @@ from jaxfuse.analysis.inflation import inflated_values
 from jaxfuse.analysis.zeros import uniform_value
 from jaxfuse.cost import Target
 from jaxfuse.ir import Graph, Scope, bodies, descend, size, walk
-from jaxfuse.ir.inlining import copy_into
+from jaxfuse.transforms.preparing.calls import opened
 from jaxfuse.transforms.preparing.masks import with_masks_inside
 from jaxfuse.transforms.scan_residuals import ScanResiduals, rewrite_scan_residuals
 from jaxfuse.transforms.splicing import Edit
@@ -76,20 +76,6 @@ def _weighs(graph: Graph, index: int, is_changed: bool = False, depth: int = 8) 
         if passes and _weighs(graph, at, is_changed or not moves, depth - 1):
             return True
     return False
-
-
-def opened(jaxpr: ClosedJaxpr, calls: Sequence[int]) -> ClosedJaxpr:
-    """With the bodies of these equations in their places, and their custom rules gone."""
-    if not calls:
-        return jaxpr
-    edit = Edit(Graph(jaxpr))
-    for at in calls:
-        eqn, copies = jaxpr.eqns[at], list[JaxprEqn]()
-        results = copy_into(copies, _jax.close(_jax.held_jaxprs(eqn)[0]), eqn.invars, eqn)
-        edit.add(copies, at)
-        edit.remove([at])
-        edit.substitute(dict(zip(eqn.outvars, results)))
-    return edit.finish()
 
 
 def _without_products_by_one(jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:

@@ -24,7 +24,7 @@ from jaxfuse.transforms.indexing import with_batching_axes
 from jaxfuse.transforms.splicing import Edit
 
 _FORCE = 'policy="always" folds it anyway'
-# Finding the distinct rows takes a sort, which pays if there are so many times more in the table.
+# Finding the distinct rows pays if there are so many times more in the table.
 _SPARSE = 4
 
 

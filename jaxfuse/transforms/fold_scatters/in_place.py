@@ -15,13 +15,15 @@ from jaxfuse import _jax
 from jaxfuse._jax import Atom
 from jaxfuse.analysis.zeros import is_zero, uniform_value
 from jaxfuse.cost.work import SELDOM
-from jaxfuse.ir import primitives
+from jaxfuse.ir import primitives, size
 from jaxfuse.transforms.fold_scatters.masks import positions
 from jaxfuse.transforms.fold_scatters.sparsity import SparseUpdate, scalar_behind
 from jaxfuse.transforms.splicing import Edit
 
 # So many elementwise equations before a factor are done on its touched rows alone.
 _DEEPEST = 16
+# A number for each row is sooner made than a sort, up to so many for each element that is touched.
+_TABLE = 4
 
 
 def update_rows(edit: Edit, plan: SparseUpdate) -> None:
@@ -43,7 +45,7 @@ class _Rows:
     def __init__(self, edit: Edit, plan: SparseUpdate) -> None:
         self._edit, self._graph, self._plan = edit, edit.graph, plan
         self._length = plan.table.aval.shape[plan.axis]
-        self._count = min(plan.entries, self._length + 1)
+        self._count = plan.entries
         self._touched: dict[Var, Atom] = {}
         self._untouched: dict[Var, Atom] = {}
         indices = [self._graph.eqns[index].invars[1] for index in plan.scatters]
@@ -55,7 +57,9 @@ class _Rows:
         eqns = [self._graph.eqns[index] for index in self._plan.scatters]
         with _jax.context_of(eqns[0]):
             flat = [positions(eqn, each, self._length).ravel() for eqn, each in zip(eqns, indices)]
-            rows, slots = _unique(jnp.concatenate(flat), self._count, self._length)
+            touched = self._count * size(self._plan.table) // self._length
+            distinct = _by_table if self._length <= _TABLE * touched else _by_sorting
+            rows, slots = distinct(jnp.concatenate(flat), self._length)
             pieces = jnp.split(slots, list(itertools.accumulate(each.size for each in flat))[:-1])
             return [rows, *(piece.reshape(each.shape) for piece, each in zip(pieces, indices))]
 
@@ -160,10 +164,17 @@ class _Rows:
             return lax.fori_loop(np.int32(0), trips, lambda _, each: each + untouched, table)
 
 
-def _unique(values: Any, count: int, padding: int) -> tuple[Any, Any]:
+def _by_table(values: Any, padding: int) -> tuple[Any, Any]:
+    """The distinct values among padding, and the place of each value there: that of its last copy."""
+    places = lax.iota(np.int32, values.size)
+    slots = jnp.zeros(padding + 1, np.int32).at[values].max(places)[values]
+    return jnp.where(slots == places, values, np.int32(padding)), slots
+
+
+def _by_sorting(values: Any, padding: int) -> tuple[Any, Any]:
     """`jnp.unique` with its inverse. That may trace to a primitive that only `jit` can expand."""
     ordered, places = lax.sort_key_val(values, lax.iota(np.int32, values.size))
     is_new = jnp.concatenate([jnp.zeros(1, bool), ordered[1:] != ordered[:-1]])
     slots = lax.cumsum(is_new.astype(np.int32))
-    distinct = jnp.full(count, padding, np.int32).at[slots].set(ordered)
+    distinct = jnp.full(values.size, padding, np.int32).at[slots].set(ordered)
     return distinct, jnp.zeros_like(slots).at[places].set(slots, unique_indices=True)

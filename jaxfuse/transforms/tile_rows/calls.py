@@ -8,6 +8,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 from jaxfuse import _jax
 from jaxfuse.analysis import purity
 from jaxfuse.ir import Graph, bodies, primitives, size
+from jaxfuse.transforms.preparing.calls import chooses_for_pallas
 from jaxfuse.transforms.splicing import Edit, FlatFunction, as_function, with_derivative_of
 
 
@@ -31,7 +32,7 @@ def _marked(eqn: JaxprEqn, fun: FlatFunction) -> FlatFunction:
 
 def _outside_kernels(eqn: JaxprEqn) -> FlatFunction | None:
     """The branch that XLA gets, of a choice by platform whose other branch is for Pallas alone."""
-    if eqn.primitive.name != "cond" or eqn.params.get("branches_platforms") != (("mosaic",), None):
+    if not chooses_for_pallas(eqn):
         return None
     return lambda _, *operands: jaxpr_as_fun(bodies(eqn)[1])(*operands)
 

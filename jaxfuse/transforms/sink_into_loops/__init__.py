@@ -1,4 +1,4 @@
-"""`SinkIntoLoops`: a stack that a `scan` reads a slice at a time is neither cast nor copied whole.
+"""`SinkIntoLoops`: a stack that a `scan` reads a slice at a time is not cast, gathered or copied whole.
 
 half = convert_element_type ws                 y = scan over ws:
 y, again = scan over half:               ->        ... (convert_element_type w)
@@ -36,6 +36,7 @@ from jaxfuse.ir import (
 from jaxfuse.ir.axis_rules import AxisRule
 from jaxfuse.ir.loops import Loop
 from jaxfuse.transforms.actions import Action
+from jaxfuse.transforms.sink_into_loops.gathers import with_gathers_inside
 from jaxfuse.transforms.splicing import Edit
 
 _FORCE = 'policy="always" moves it anyway'
@@ -60,9 +61,10 @@ class Sink(Action):
             if not any(map(_is_scan, body.eqns)):
                 return body
             body = _without_copies(Graph(body), context)
-            return (
-                body if self.only_copies else _with_work_inside(Graph(body), self.widens, context)
-            )
+            if self.only_copies:
+                return body
+            graph = Graph(_with_work_inside(Graph(body), self.widens, context))
+            return with_gathers_inside(graph, _scans(graph), context)
 
         rewritten = descend(jaxpr, rewrite)
         return jaxpr if rewritten is jaxpr else _jax.without_dead_code(rewritten)
@@ -70,6 +72,12 @@ class Sink(Action):
 
 def _is_scan(eqn: JaxprEqn) -> bool:
     return form_of(eqn) is Form.SCAN and Loop(eqn).length > 1
+
+
+def _scans(graph: Graph) -> dict[int, Loop]:
+    """Those whose stacks are variables. A constant may be written out in the equation."""
+    loops = {index: Loop(eqn) for index, eqn in enumerate(graph.eqns) if _is_scan(eqn)}
+    return {at: loop for at, loop in loops.items() if all(isinstance(x, Var) for x in loop.xs)}
 
 
 def _without_copies(graph: Graph, context: Context) -> ClosedJaxpr:
@@ -163,7 +171,7 @@ def _sums_narrow_cotangents(eqn: JaxprEqn, rule: AxisRule) -> bool:
 
 
 def _with_work_inside(graph: Graph, widens: bool, context: Context) -> ClosedJaxpr:
-    loops = {index: Loop(eqn) for index, eqn in enumerate(graph.eqns) if _is_scan(eqn)}
+    loops = _scans(graph)
     sinking, edit = _sinking(graph, loops, context.nested) if loops else {}, Edit(graph)
     for index, loop in loops.items():
         before, pending = set[int](), graph.producers(loop.xs)

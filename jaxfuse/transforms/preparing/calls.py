@@ -1,0 +1,41 @@
+"""Putting the body of a call in its place, where the call means no more than that."""
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from jaxfuse.analysis import purity
+from jaxfuse.ir import Graph, Scope, bodies, primitives
+from jaxfuse.ir.inlining import copy_into
+from jaxfuse.transforms.splicing import Edit
+
+
+def chooses_for_pallas(eqn: JaxprEqn) -> bool:
+    """Whether it is a choice by platform of which XLA always gets the last branch."""
+    return eqn.params.get("branches_platforms") == (("mosaic",), None)
+
+
+def with_plain_calls_opened(nested: bool, jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
+    """Such choices, and unless a gradient may be taken outside, elementwise custom derivatives."""
+
+    def is_plain(eqn: JaxprEqn) -> bool:
+        if nested or eqn.primitive.name != "custom_jvp_call":
+            return chooses_for_pallas(eqn)
+        inner = [each.primitive.name for each in purity.contents(eqn)]
+        return primitives.ELEMENTWISE.union(["broadcast_in_dim"]).issuperset(inner[1:])
+
+    return opened(jaxpr, [at for at, eqn in enumerate(jaxpr.eqns) if is_plain(eqn)])
+
+
+def opened(jaxpr: ClosedJaxpr, calls: list[int]) -> ClosedJaxpr:
+    """With the last bodies of these equations in their places, and their custom rules gone."""
+    if not calls:
+        return jaxpr
+    edit = Edit(Graph(jaxpr))
+    for at in calls:
+        eqn, copies = jaxpr.eqns[at], list[JaxprEqn]()
+        body = bodies(eqn)[-1]
+        operands = eqn.invars[len(eqn.invars) - len(body.in_avals) :]
+        results = copy_into(copies, body, operands, eqn)
+        edit.add(copies, at)
+        edit.remove([at])
+        edit.substitute(dict(zip(eqn.outvars, results)))
+    return edit.finish()
