@@ -8,7 +8,7 @@ import sys
 import jax
 
 import jaxfuse
-from benchmarks import against_experts, attention, published, skipping  # noqa: F401  They add to BENCHMARKS.
+from benchmarks import against_experts, attention, products, published, skipping  # noqa: F401
 from benchmarks.targets import BENCHMARKS
 
 PUBLISHERS = "diffusers", "keras", "transformers"

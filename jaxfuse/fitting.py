@@ -104,7 +104,9 @@ class Fitting:
     def _in_pool(self, fitter: Fitter, room: Room, last_resort: int) -> Fit:
         """The pool is sure to be there. What lies beyond it, others may have taken."""
         fit = fitter.within(less_headroom(room.pool), last_resort)
-        return _with_its_cost(self._found(fit, f"the {format_bytes(last_resort)} that its device can give"))
+        return _with_its_cost(
+            self._found(fit, f"the {format_bytes(last_resort)} that its device can give")
+        )
 
     def _fitter(self) -> Fitter:
         return Fitter(shrinker_for(self.search, self.usual, self.offload), self._compile)
@@ -143,6 +145,8 @@ def _with_its_cost(fit: Fit) -> Fit:
     if (seconds := shrinker.seconds(fit.settings)) <= _SLOW * usual:
         return fit
     nearest = fit.peak_of(shrinker.smallest_in(_SLOW * usual, fit.settings))
+    if nearest <= fit.peak_of(fit.settings):
+        return fit
     cost = (
         f"this limit takes {seconds / usual:.1f}x the time, and "
         f'memory_limit="{format_bytes(_SPARE * nearest)}" under {_SLOW}x (estimated)'

@@ -20,9 +20,9 @@ def inflated_values(graph: Graph, gathers_cost: bool = False) -> tuple[set[Var],
         if (family := rule_for(eqn).family) in LIGHT and len(eqn.outvars) == 1:
             [result], operands = eqn.outvars, variables(eqn.invars)
             origin[result] = max((origin.get(var, size(var)) for var in operands), default=0)
-            if origin[result] * _INFLATION <= size(result):
+            costs = family in _EXPENSIVE or (gathers_cost and eqn.primitive.name == "gather")
+            if is_inflated := origin[result] * _INFLATION <= size(result):
                 inflated.add(result)
-                costs = family in _EXPENSIVE or (gathers_cost and eqn.primitive.name == "gather")
-                if costs or not expensive.isdisjoint(operands):
-                    expensive.add(result)
-    return inflated, expensive
+            if (costs and is_inflated) or not expensive.isdisjoint(operands):
+                expensive.add(result)
+    return inflated, expensive & inflated

@@ -143,7 +143,7 @@ def placed_by(graph: Graph, eqn: JaxprEqn) -> Pick | None:
     if name == "scatter-add":
         return _of_indices(graph, eqn) if is_zero(graph, eqn.invars[0]) else None
     if name == "dynamic_update_slice" and is_zero(graph, eqn.invars[0]):
-        return _of_window(graph, *(x.aval.shape for x in eqn.invars[:2]), eqn.invars[2:])
+        return _of_window(graph, eqn.invars[0].aval.shape, eqn.invars[1].aval.shape, eqn.invars[2:])
     if name == "pad" and is_zero(graph, eqn.invars[1]):
         config = eqn.params["padding_config"]
         if all(low >= 0 and high >= 0 for low, high, _ in config):

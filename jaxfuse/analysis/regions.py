@@ -158,16 +158,23 @@ class Regions:
                 yield Region(frozenset(group), max(group, key=size), sinks, dimensions)
 
     def _pieces(self, makers: Sequence[int]) -> set[int]:
-        """What cuts large values into pieces and joins those again, as the levels of a parallel scan do."""
+        """What cuts large values up and joins them again, as the levels of a parallel scan do."""
         graph, large = self.graph, set(makers)
 
         def is_piece(index: int) -> bool:
             eqn = graph.eqns[index]
-            is_alike = eqn.primitive.name in primitives.ELEMENTWISE and len({*map(size, eqn.invars)} - {1}) < 2
-            return (is_alike or eqn.primitive.name in _CUTS_AND_JOINS) and bool(self._rules_of(index))
+            is_alike = (
+                eqn.primitive.name in primitives.ELEMENTWISE
+                and len({*map(size, eqn.invars)} - {1}) < 2
+            )
+            return (is_alike or eqn.primitive.name in _CUTS_AND_JOINS) and bool(
+                self._rules_of(index)
+            )
 
         def reach(seeds: Iterable[int], edges: Sequence[Sequence[int]]) -> set[int]:
-            return reachable(seeds, lambda at: (i for i in edges[at] if i not in large and is_piece(i)))
+            return reachable(
+                seeds, lambda at: (i for i in edges[at] if i not in large and is_piece(i))
+            )
 
         joins = (at for at in makers if graph.eqns[at].primitive.name in _CUTS_AND_JOINS)
         between = reach(joins, graph.predecessors)

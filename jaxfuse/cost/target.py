@@ -89,6 +89,7 @@ class Target:
         resident_bytes: The temporaries that cost no time. Memory beyond is mapped anew on each call.
         mapping_bandwidth: The bytes of that memory that can be mapped.
         cache_bytes: A temporary up to this size is likely to be in a cache.
+        line_bytes: Memory is read in pieces of this size.
         fastest_tile_bytes: Tiles of this size stay in a cache from one kernel to the next.
         block_bytes: A block of attention's scores is large enough to hide its launches from this size on.
         wake_seconds: What a kernel that is shared among threads takes on top.
@@ -113,6 +114,7 @@ class Target:
     resident_bytes: float = math.inf
     mapping_bandwidth: float = math.inf
     cache_bytes: int = 8 << 20
+    line_bytes: int = 64
     fastest_tile_bytes: float = math.inf
     block_bytes: int = 256 << 20
     wake_seconds: float = 0

@@ -68,7 +68,7 @@ class LoopCost:
             return work
         # Too few rows leave the rest to an inner loop, which has accumulators of its own.
         trips = dividing_count(loop.rows, tiles) if tiles <= loop.rows else tiles * _NESTING
-        moving = trips * self._repeated_bytes / target.bandwidth
+        moving = (trips * self._repeated_bytes + self._unused_bytes(trips)) / target.bandwidth
         if target.compiler.fuses_into_products:  # A product adds to its total while it computes.
             moving -= _HIDDEN * min(moving, work)
         return (
@@ -76,6 +76,16 @@ class LoopCost:
             + moving
             + trips * (target.launch_seconds + self._repeated_traffic / target.link_bandwidth)
         )
+
+    def _unused_bytes(self, trips: float) -> float:
+        """A tile of a last axis that is narrower than a cache line moves the whole line."""
+        eqns, line = self.loop.graph.eqns, self.target.line_bytes
+        made = (zip(eqns[index].outvars, rule.results) for index, rule in self.loop.steps)
+        cut = [var for pairs in made for var, axis in pairs if 0 < var.aval.ndim - 1 == axis]
+        if not (widest := max(cut, key=nbytes, default=None)) or not size(widest):
+            return 0
+        row = nbytes(widest) * widest.aval.shape[-1] / size(widest)
+        return self._bytes(widest) * max(min(line, row) * min(trips, self.loop.rows) / row - 1, 0)
 
     def _bytes(self, atom: Atom) -> int:
         return nbytes(atom) // self.shardings.shards(atom)
@@ -103,7 +113,21 @@ class LoopCost:
     @property
     def _repeated_bytes(self) -> float:
         """Each tile reads what has no rows again, and adds to each sum over them."""
-        return self._whole_input_bytes + 3 * sum(self._sums)
+        return max(self._whole_input_bytes + 3 * sum(self._sums) - self._indexed_bytes, 0)
+
+    @functools.cached_property
+    def _indexed_bytes(self) -> int:
+        """Of those, the tables of gathers and the totals of scatters. A tile touches only its own rows."""
+        graph, loop = self.loop.graph, self.loop
+        is_one = lambda at: graph.eqns[at].primitive.name in ("gather", "scatter-add")
+        read = (var for var, axis in loop.inputs if axis is None)
+        tables = [v for v in read if all(is_one(i) for i in graph.consumers(v) if i in loop.rules)]
+        totals = [
+            v
+            for v, part in loop.outputs.items()
+            if part is Partial.SUM and is_one(graph.producer[v])
+        ]
+        return sum(map(self._bytes, tables)) + 3 * sum(map(self._bytes, totals))
 
     @property
     def _repeated_traffic(self) -> float:

@@ -109,7 +109,9 @@ class Fitter:
         """The lowest peak that is worth its time, and among near equals the fastest."""
         with self._showing("in as little as it can"):
             smallest = self._shrinker.smallest[0]
-            if (enough := self._shrinker.worthwhile(smallest)) != smallest and isinstance(self._try(enough), Measured):
+            if (enough := self._shrinker.worthwhile(smallest)) != smallest and isinstance(
+                self._try(enough), Measured
+            ):
                 return self._chosen(enough, "is the least that is worth its time")
             if isinstance(least := (missed := self._missed()).compiled, Refusal):
                 return missed

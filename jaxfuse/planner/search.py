@@ -139,9 +139,8 @@ class Search:
         asked = left[version]
         for action in actions:
             if (new := self._apply(asked, action)).program == asked.program:
-                left[version] = dataclasses.replace(left[version], plan=new.plan).noting(
-                    new.turns[-1].findings
-                )
+                found = new.turns[-1].findings[len(asked.turns[-1].findings) :]
+                left[version] = dataclasses.replace(left[version], plan=new.plan).noting(found)
                 continue
             if version is not start and self.estimate(new).seconds > self.estimate(asked).seconds:
                 continue  # What the turn has gained in time isn't there to be spent.

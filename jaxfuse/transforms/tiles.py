@@ -237,8 +237,10 @@ class Tile:
 def _zeros_under(loop: TileLoop, eqn: JaxprEqn, values: _Values) -> Var | None:
     """What a scatter adds to, if that is zero. XLA then scatters straight into the total."""
     base = eqn.invars[0]
-    is_whole = eqn.primitive.name == "scatter-add" and isinstance(base, Var) and (base, None) in values
-    return base if is_whole and is_zero(loop.graph, base) else None  # type: ignore[return-value]
+    is_whole = (
+        eqn.primitive.name == "scatter-add" and isinstance(base, Var) and (base, None) in values
+    )
+    return base if is_whole and is_zero(loop.graph, base) else None
 
 
 def _widened_sums(values: Sequence[Any], parts: Sequence[Part]) -> list[Any]:

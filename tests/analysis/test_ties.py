@@ -8,6 +8,7 @@ from helpers import count, matches_jit, messages, normal
 from jax import lax
 
 import jaxfuse
+from jaxfuse import _jax
 from jaxfuse.transforms.recompute.across import RecomputeAcross, SegmentLoops
 from jaxfuse.transforms.tile_rows.regions import TileRegions
 
@@ -72,6 +73,8 @@ def is_made_in_tiles(name, fused):
 
 @pytest.mark.parametrize("name", TIES)
 def test_a_tile_picks_afresh_what_it_is_set_against(name):
+    if name == "a saturated softmax" and not _jax.CPU_KEEPS_BARRIERS:
+        pytest.skip("on this JAX, jit itself makes NaNs of a softmax as narrow as a tile")
     assert is_made_in_tiles(name, matches_jit(attention(TIES[name]), *PAIR, passes=TILES))
 
 

@@ -11,7 +11,7 @@ _PROGRESS_EVERY = 500
 REWRITES = (
     *("SelectToCond", "TileRows", "CoalesceCollectives", "ChainUpdates", "ReleaseBuffers"),
     *("FuseElementwise", "FoldScatters", "BatchRepeats", "SinkIntoLoops", "SafeWhere", "donation"),
-    "SkipMasked",
+    *("SimplifyProducts", "SkipMasked"),
 )
 
 

@@ -107,6 +107,7 @@ class Draw(random.Random):
             "FoldScatters": lambda: jaxfuse.FoldScatters("always"),
             "BatchRepeats": lambda: jaxfuse.BatchRepeats("always"),
             "SinkIntoLoops": lambda: jaxfuse.SinkIntoLoops("always"),
+            "SimplifyProducts": lambda: jaxfuse.SimplifyProducts("always"),
             "SkipMasked": lambda: self.choice([jaxfuse.SkipMasked("always"), SkipAsOnAGpu()]),
             "Recompute": lambda: Recompute(*self.choice([(), (8,), (256, 0.5)])),
             "TileRegions": lambda: TinyRegions(

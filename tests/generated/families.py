@@ -147,6 +147,11 @@ def stacks(draw):
     return _with_its_own(draw, "SinkIntoLoops", ops.STACKS, [draw.derivative()] * draw.chance(0.7))
 
 
+def products(draw):
+    inner = [draw.derivative()] * draw.chance(0.75)
+    return _with_its_own(draw, "SimplifyProducts", ops.PRODUCTS, inner)
+
+
 def masks(draw):
     core = Layer("dense"), draw.layer([ops.MASKED])
     layers = draw.in_context(core, draw.tables(), AROUND)
@@ -425,7 +430,7 @@ _SHARES = {
     **{manual: 10, partly_manual: 7, nested_manual: 8, rows_on_devices: 16},
     **{sharded: 7, sharded_regions: 7, across_shard_maps: 7},
     **{reductions: 36, merged_sums: 26, cancelling_sums: 85},
-    **{masked_rows: 130, sharded_masks: 10},
+    **{masked_rows: 130, sharded_masks: 10, products: 110},
     **{donating: 40, built_steps: 20, held_arrays: 12},
 }
 FAMILIES = {family.__name__: family for family in _SHARES}

@@ -117,7 +117,36 @@ LOOKUPS = {
     ),
     "row_labels": lambda h, s: h * jnp.cos(h[s.rows, (s.x > 0).sum(1) * 2 - 3])[:, None],
 }
+
+
+def _square(h, s):
+    """Of low rank, and larger than anything that it is made of."""
+    return jnp.tile(h[:, :2], (3, 1)) @ jnp.tile(s.x[:, :2], (3, 1)).T / 4
+
+
+def _kinds(s):
+    return jnp.stack([s.w, s.w.T])[(s.x > 0).sum(1) - 2]
+
+
+PRODUCTS = {
+    "diagonal": lambda h, s: h * jnp.diag(jnp.tanh(_square(h, s) - s.b[0]))[: len(h), None],
+    "trace": lambda h, s: h + jnp.trace(jnp.sin(_square(h, s)), 1) / 9,
+    "few_rows": lambda h, s: (
+        jnp.cos(_square(h, s)).at[s.x.argmax(1) * 7 - 3].get(mode="clip")[:, :4] * h
+    ),
+    "few_pairs": lambda h, s: (
+        h * jnp.take(jnp.exp(-abs(_square(h, s))).T, s.order * 5, 0, fill_value=0.5).mean(1)
+    ),
+    "corner": lambda h, s: h + jax.nn.softmax(_square(h, s))[1 : len(h) + 1, -4:],
+    "long_chain": lambda h, s: (_square(h, s) @ jnp.tile(s.b, 9)[: 3 * len(h)])[: len(h), None] * h,
+    "low_rank": lambda h, s: h + h[:1] @ (s.w - 0.5 * jnp.outer(s.b, h[0])).T,
+    "weights_by_row": lambda h, s: jnp.einsum("ri,rio->ro", h, _kinds(s)),
+    "edges": lambda h, s: jax.ops.segment_sum(
+        h[jnp.tile(s.x.argmax(1) * 2, 4)] @ s.w / 4, jnp.arange(4 * len(h)) % 7, len(h)
+    ),
+}
 STACKS = {
+    "shuffled_stack": lambda h, s: _over(h, s.w[jnp.tile(s.order, 2) * 2 - 1].reshape(2, 4, 4))[0],
     "prepared_stack": lambda h, s: _over(h, jnp.sin(jnp.stack([s.w, s.w.T, -s.w]) * s.b))[0],
     "cast_stack": lambda h, s: _over(h, (jnp.stack([s.w, -s.w]) > 0).astype(h.dtype) * s.b / 2)[0],
     "restacked": lambda h, s: (both := _over(h, jnp.stack([s.w, s.w.T]) * s.b))[0] @ both[1][0],
@@ -258,4 +287,4 @@ SPECIAL = {
 }
 OPERATIONS = (
     ROWWISE | INDEXING | MIXING | CONVOLUTIONS | MASKED | CUSTOM | RANDOM | EFFECTS | COLLECTIVES
-) | (PER_DEVICE | GUARDED | SPECIAL | WIDE | REPEATED | LOOKUPS | STACKS | TIES)
+) | (PER_DEVICE | GUARDED | SPECIAL | WIDE | REPEATED | LOOKUPS | PRODUCTS | STACKS | TIES)

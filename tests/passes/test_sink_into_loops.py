@@ -70,3 +70,21 @@ def test_updates_follow_into_the_loop_on_a_gpu(name, h100s):
     fused = jaxfuse.fuse(step, donate=True, strict=True)
     assert "inside the backward loop" in messages(fused, *args, kind="applied")
     assert fused.lower(*args).compile().memory_analysis().temp_size_in_bytes < 260 * 2**20
+
+
+SHUFFLES = {
+    "indexed": lambda data, order: data[order].reshape(3, 4, 8),
+    "taken": lambda data, order: jnp.take(data, order.reshape(3, 4), 0).astype(jnp.bfloat16),
+    "columns": lambda data, order: jnp.take(data.T, order, 1).reshape(8, 3, 4).transpose(1, 2, 0),
+}
+
+
+@pytest.mark.parametrize("name", SHUFFLES)
+def test_a_shuffle_is_gathered_a_minibatch_at_a_time(name):
+    def epoch(w, data, order):
+        learn = lambda w, rows: (w - 0.1 * rows.T @ jnp.tanh(rows @ w), rows.sum())
+        return lax.scan(learn, w, SHUFFLES[name](data, order), reverse=name == "taken")
+
+    args = normal(8, 2), normal(20, 8), jnp.arange(12) * 7 % 20 - 1
+    [(gather, scope)] = equations(matches_jit(epoch, *args, passes=ALWAYS), *args, name="gather")
+    assert scope.within("scan") and gather.outvars[0].aval.size == 4 * 8

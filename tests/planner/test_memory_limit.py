@@ -1,4 +1,5 @@
 import logging
+import math
 import re
 
 import jax
@@ -256,3 +257,18 @@ def test_peaks_count_a_closed_over_array_once(place, wrap):
     assert table.nbytes < report["fuse"]["peak_bytes"] < 1.1 * table.nbytes
     with pytest.raises(jaxfuse.MemoryLimitError):
         jaxfuse.fuse(step, memory_limit=table.nbytes)(x)
+
+
+def pairwise():
+    """In its smallest tiles it does little but launch kernels."""
+    loss = lambda w, x: jax.nn.logsumexp(jnp.sin((x @ w) @ x.T), 0).sum()
+    return jax.grad(loss), normal(2, 2), normal(2048, 2)
+
+
+def test_least_stops_where_a_tenth_of_the_memory_would_double_the_time():
+    step, *args = pairwise()
+    fit = jaxfuse.fuse(step, memory_limit="least", strict=True)._prepared_for(tuple(args)).fit
+    chosen, smallest = map(fit.shrinker.estimate, (fit.settings, fit.shrinker.smallest[0]))
+    tenths = math.log(smallest.peak_bytes / chosen.peak_bytes, 0.9)
+    assert smallest.seconds >= chosen.seconds * 2**tenths * 0.99
+    assert chosen.peak_bytes < fit.shrinker.estimate(fit.shrinker.usual).peak_bytes / 10

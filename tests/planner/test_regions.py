@@ -5,11 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import matches_jit, messages, normal
+from helpers import equations, matches_jit, messages, normal
 from jax import lax
 
 import jaxfuse
-from jaxfuse.cost.compiled import temporary_bytes
+from benchmarks.experts import algebra
+from jaxfuse.cost.compiled import peak_bytes, temporary_bytes
+from jaxfuse.ir import size, walk
 from jaxfuse.transforms.recompute.across import SegmentLoops
 from jaxfuse.transforms.tile_rows.regions import TileRegions
 from jaxfuse.transforms.windows import flat_position
@@ -129,3 +131,24 @@ def test_logits_are_tiled_beside_a_table_that_is_nearly_as_large():
     fused = matches_jit(jax.grad(loss, (0, 1)), *args, passes=[TileRegions((32 * 256,), 4096)])
     assert "f32[32,256] is made in" in messages(fused, *args, kind="applied")
     assert "could make" not in messages(fused, *args, kind="declined")
+
+
+def test_messages_are_tiled_along_the_edges_by_default():
+    step, *args = algebra.messages()
+    fused = jaxfuse.fuse(step, donate=True, strict=True)
+    assert peak_bytes(fused.lower(*args).compile()) < 31 << 20
+    inside = (eqn for eqn, scope in equations(fused, *args, name="gather") if scope.parents)
+    assert {eqn.outvars[0].aval.shape[-1] for eqn in inside} == {64}
+
+
+def test_a_parallel_scan_is_tiled_along_its_other_axes():
+    def loss(a, x, w):
+        combine = lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1])
+        decay, pushed = jnp.exp(-jnp.exp(x[..., None] * a)), x[..., None] * a
+        return jnp.tanh(lax.associative_scan(combine, (decay, pushed))[1].sum(2) @ w).sum()
+
+    args = normal(12, 16) / 2, normal(6, 12), normal(12, 3)
+    fused = matches_jit(jax.grad(loss), *args, passes=[TileRegions((6 * 12 * 16,), 800)])
+    outside = (eqn for eqn, scope in walk(fused.trace(*args).jaxpr) if not scope.parents)
+    large = {eqn.primitive.name for eqn in outside if size(eqn.outvars[0]) > 12 * 16}
+    assert large.isdisjoint({"add", "concatenate", "exp", "scan"})

@@ -68,7 +68,7 @@ def entries(report, name):
 
 def test_the_report_gives_the_estimated_gain():
     step, *args = workloads.gpt(depth=0, abstract=True)
-    report = jaxfuse.fuse(step, strict=True).explain(*args)
+    report = jaxfuse.fuse(step, passes=[jaxfuse.TileRows()], strict=True).explain(*args)
     time, peak = re.search(
         r"([\d.]+)x the time, in ([\d.]+)x", entries(report, "TileRows")
     ).groups()

@@ -37,11 +37,14 @@ def with_forward_beside_backward(
     top, *nested = (_shapes(body, matters) for body in (jaxpr, *inner))
     if not (shapes := [shape for each in nested for shape in each]):
         return descend(jaxpr, _without_products_by_one) if top else None
-    moved = with_masks_inside(
-        jaxpr, min(math.prod(sorted(shape)[-2:]) for shape in shapes), and_constants=True
-    )
+    least = min(math.prod(sorted(shape)[-2:]) for shape in shapes)
+    moved = with_masks_inside(jaxpr, least, and_constants=True)
     moved = descend(moved, _without_products_by_one)
     redone = rewrite_scan_residuals(moved, functools.partial(_redone, target, matters))
+    if redone is not moved:  # What is made again may bring its ones along.
+        redone = descend(
+            with_masks_inside(redone, least, and_constants=True), _without_products_by_one
+        )
     return jaxpr if redone is jaxpr else _jax.without_dead_code(redone)
 
 

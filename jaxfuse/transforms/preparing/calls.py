@@ -3,7 +3,8 @@
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfuse.analysis import purity
-from jaxfuse.ir import Graph, Scope, bodies, primitives
+from jaxfuse.analysis.inflation import LIGHT
+from jaxfuse.ir import Family, Graph, Scope, bodies, form_of, rule_for
 from jaxfuse.ir.inlining import copy_into
 from jaxfuse.transforms.splicing import Edit
 
@@ -14,13 +15,15 @@ def chooses_for_pallas(eqn: JaxprEqn) -> bool:
 
 
 def with_plain_calls_opened(nested: bool, jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
-    """Such choices, and unless a gradient may be taken outside, elementwise custom derivatives."""
+    """Such choices, and unless a gradient may be taken outside, custom derivatives of light work."""
 
     def is_plain(eqn: JaxprEqn) -> bool:
         if nested or eqn.primitive.name != "custom_jvp_call":
             return chooses_for_pallas(eqn)
-        inner = [each.primitive.name for each in purity.contents(eqn)]
-        return primitives.ELEMENTWISE.union(["broadcast_in_dim"]).issuperset(inner[1:])
+        _, *inner = purity.contents(eqn)
+        return all(
+            form_of(each) or rule_for(each).family in {*LIGHT, Family.REDUCTION} for each in inner
+        )
 
     return opened(jaxpr, [at for at, eqn in enumerate(jaxpr.eqns) if is_plain(eqn)])
 

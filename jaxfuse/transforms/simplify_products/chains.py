@@ -90,7 +90,7 @@ class Chains:
 
     def tie(self, plan: Reordering) -> Tie | None:
         """Each sink now rounds the hidden values in a way of its own."""
-        graph, steps, yields = self.graph, [], {}
+        graph, steps, yields = self.graph, list[tuple[int, list[int | None]]](), {}
         exposed = [at for at in plan.sinks if graph.eqns[at].outvars[0] in self._ties.exposure]
         for sink in exposed if len(exposed) > 1 else ():
             own = reachable([sink], lambda at: plan.hidden.intersection(graph.predecessors[at]))
@@ -195,7 +195,9 @@ class Chains:
 
 
 def _ordered(
-    expanded: Mapping[int, tuple[list[Term], Labels]], products: Collection[JaxprEqn], orders: Orders
+    expanded: Mapping[int, tuple[list[Term], Labels]],
+    products: Collection[JaxprEqn],
+    orders: Orders,
 ) -> tuple[float, dict[int, tuple[list[Ordered], Labels]]]:
     sinks, seconds = {}, 0.0
     for index, (terms, labels) in expanded.items():

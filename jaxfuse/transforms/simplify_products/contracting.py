@@ -91,7 +91,7 @@ class _Sink:
     def term(self, ordered: Ordered, labels: Labels) -> Atom:
         term, step, precision = ordered
         numbers, dtype = [each for each in term.factors if not each.labels], self._dtype
-        present = {x for each in (*term.factors, *term.links) for x in each.labels}
+        present = merged(*(x.labels for x in term.factors), *(x.labels for x in term.links))
         times = term.sign * volume(each for each in term.summed if each not in present)
 
         def scaled(arrays: Sequence[_Array], *values: Any) -> list[Any]:
@@ -180,20 +180,25 @@ def _product(
         return _Array(
             lax.mul(*(each.along(labels).astype(dtype) for each in (left, right))), labels
         )
-    left, right = min((left, right), (right, left), key=lambda pair: _copied(*pair, batch, summed))
+    left, right = min(
+        (left, right), (right, left), key=lambda pair: _copied(pair[0], pair[1], batch, summed)
+    )
     places = (
         tuple([*map(each.labels.index, own)] for each in (left, right)) for own in (summed, batch)
     )
     common = wider(left.value.dtype, right.value.dtype)
     factors = (each.value.astype(common) for each in (left, right))
-    value = lax.dot_general(*factors, tuple(places), precision, dtype)  # type: ignore[arg-type, call-arg]
+    value = lax.dot_general(*factors, tuple(places), precision, dtype)  # type: ignore[call-arg]
     return _Array(value, (*batch, *(x for x in (*left.labels, *right.labels) if x not in shared)))
 
 
 def _copied(left: _Array, right: _Array, batch: Sequence[Label], summed: Sequence[Label]) -> int:
     """The elements that XLA may transpose, to have a matrix on each side."""
     sums_from = lambda array, at: {*array.labels[at:][: len(summed)]} == {*summed}
-    is_ready = sums_from(left, -len(summed)), any(sums_from(right, at) for at in (-len(summed), len(batch)))
+    is_ready = (
+        sums_from(left, -len(summed)),
+        any(sums_from(right, at) for at in (-len(summed), len(batch))),
+    )
     return sum(volume(each.labels) for each, own in zip((left, right), is_ready) if not own)
 
 
@@ -227,7 +232,7 @@ def _linked(array: _Array, step: Step, indices: Sequence[Any], dtype: np.dtype) 
     others = tuple(each for each in others if each in step.labels)
     entries = array.summed_to((*rows, *others), dtype).along((*rows, *others))
     entries = entries.reshape(count, 1, *(each.size for each in others))
-    place = functools.reduce(
+    place: Any = functools.reduce(
         lambda flat, x: flat * np.int32(x.size) + columns[x], masked, np.int32(0)
     )
     for outside, inside in checks:

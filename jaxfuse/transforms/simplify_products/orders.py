@@ -74,7 +74,7 @@ class Orders:
 
     def cheapest(self, term: Term, result: Labels, precision: Hashable) -> Step | None:
         """`None` for a term of numbers alone. Those scale the result, and are no part of the order."""
-        parts = [*(each for each in term.factors if each.labels), *term.links]
+        parts: list[Factor | Link] = [*(each for each in term.factors if each.labels), *term.links]
         if len(parts) == len(term.links):
             if parts:
                 raise NoTerms
@@ -135,7 +135,7 @@ class _Search:
             formula = f"{','.join(letters(each.labels) for each in steps)}->{letters(self._result)}"
             shapes = (tuple(label.size for label in each.labels) for each in steps)
             way = "optimal" if len(steps) <= 4 else "dp"
-            path = opt_einsum.contract_path(formula, *shapes, shapes=True, optimize=way)[0]  # type: ignore[call-overload]
+            path = opt_einsum.contract_path(formula, *shapes, shapes=True, optimize=way)[0]
         for places in path:
             taken = [pending.pop(at) for at in sorted(places, reverse=True)]
             pending.append(functools.reduce(self._product, reversed(taken)))  # type: ignore[arg-type]

@@ -143,7 +143,7 @@ def _as_terms(eqn: JaxprEqn, pick: Pick, sources: Sources, *operands: Any) -> An
     if eqn.primitive.name == "pad":
         padding = list(eqn.params["padding_config"])
         padding[axis] = 0, 0, 0
-        rows = lax.pad(*operands, padding)
+        rows = lax.pad(operands[0], operands[1], padding)
     else:
         zeros = jnp.zeros_like(operands[1], shape=shape)
         rows = lax.dynamic_update_slice(

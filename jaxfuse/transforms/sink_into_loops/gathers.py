@@ -48,14 +48,20 @@ def _making(graph: Graph, stack: Var, loops: dict[int, Loop], nested: bool) -> T
         name, atoms = eqn.primitive.name, (*eqn.invars, *eqn.outvars)
         if not all(is_array(x) and not any(x.aval.sharding.spec.partitions) for x in atoms):
             return None
-        if (name != "gather" and name not in _VIEWS) or not (rule := walk.rule_at(eqn, len(eqn.invars), axis)):
+        if (name != "gather" and name not in _VIEWS) or not (
+            rule := walk.rule_at(eqn, len(eqn.invars), axis)
+        ):
             return None
         rules[graph.producer[var]], source, part = rule, eqn.invars[0], rule.operands[0]
         if name == "gather":
             # An outer gradient would add a whole table to the table's on each trip.
             pays = _WIDE * nbytes(eqn.invars[1]) <= nbytes(var) and not (nested and is_inexact(var))
             is_by_row = part is None and isinstance(eqn.invars[1], Var)
-            return TileLoop.of(graph, walk.count, rules, outputs=[stack]) if pays and is_by_row else None
+            return (
+                TileLoop.of(graph, walk.count, rules, outputs=[stack])
+                if pays and is_by_row
+                else None
+            )
         if not isinstance(source, Var) or not isinstance(part, int):
             return None
         if source in graph.returned or len(graph.consumers(source)) > 1:
@@ -71,18 +77,24 @@ def _rebuild(edit: Edit, index: int, moved: dict[Var, TileLoop]) -> None:
 
     def by_trip(value: Any, axis: int) -> Any:
         shape = value.shape
-        return jnp.moveaxis(value.reshape(*shape[:axis], loop.length, -1, *shape[axis + 1 :]), axis, 0)
+        return jnp.moveaxis(
+            value.reshape(*shape[:axis], loop.length, -1, *shape[axis + 1 :]), axis, 0
+        )
 
     def looped(*args: Any) -> list[Any]:
         consts, init, rest = loop.split_inputs(args)
         given = dict(zip(inputs, rest))
         indices = [by_trip(x, axis) for (_, axis), x in given.items() if axis is not None]
 
-        def step(carry: list[Any], rows: tuple[list[Any], list[Any]]) -> tuple[list[Any], list[Any]]:
+        def step(
+            carry: list[Any], rows: tuple[list[Any], list[Any]]
+        ) -> tuple[list[Any], list[Any]]:
             parts = given | dict(zip((each for each in inputs if each[1] is not None), rows[0]))
             sliced = dict(zip(kept, rows[1]))
             for stack, making in moved.items():
-                [tile] = Tile(loop.length, 1, 0).run(making, [parts[each] for each in making.inputs])
+                [tile] = Tile(loop.length, 1, 0).run(
+                    making, [parts[each] for each in making.inputs]
+                )
                 sliced[stack] = tile[0]
             own = zip(loop.xs, loop.split_inputs(loop.body.invars)[2])
             row = (cast_like(sliced[x], var.aval) if x in moved else sliced[x] for x, var in own)
