@@ -8,7 +8,14 @@ import sys
 import jax
 
 import jaxfuse
-from benchmarks import against_experts, attention, products, published, skipping  # noqa: F401
+from benchmarks import (  # noqa: F401  They add to BENCHMARKS.
+    against_experts,
+    attention,
+    products,
+    published,
+    skipping,
+    trainers,
+)
 from benchmarks.targets import BENCHMARKS
 
 PUBLISHERS = "diffusers", "keras", "transformers"
@@ -38,6 +45,8 @@ def main():
 def missing_for(name):
     if "published" in name and not all(map(importlib.util.find_spec, PUBLISHERS)):
         return "needs the extra 'published'"
+    if name.startswith("trainer") and not importlib.util.find_spec(name.split("_")[1]):
+        return "needs the extra 'trainers'"
     if name.startswith("h100") and "kernel" in name and not importlib.util.find_spec("tokamax"):
         return "needs the extra 'attention'"
     try:

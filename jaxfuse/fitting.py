@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from jaxfuse.errors import JaxfuseError, MemoryLimitError
 from jaxfuse.passes.settings import shrinker_for
 from jaxfuse.planner.capacity import Room, less_headroom, room_on
 from jaxfuse.planner.limit import Fit, Fitter, Measured
+from jaxfuse.planner.nearby import Precedent, from_nearest
 from jaxfuse.planner.plan import Rewritten
 from jaxfuse.planner.search import Search
 from jaxfuse.report import build_report
@@ -66,7 +68,8 @@ class Fitting:
         if context.nested:
             raise JaxfuseError(
                 f"memory_limit bounds a whole compiled program, but {name} is called under "
-                "another transformation. Put fuse(memory_limit=...) around the outermost function."
+                "another transformation. Put fuse(memory_limit=...) around the outermost function, "
+                "as in fuse(jax.pmap(step), memory_limit=...)."
             )
         shapes = (getattr(aval, "shape", ()) for aval in self.call.in_avals)
         if any(jax.export.is_symbolic_dim(length) for shape in shapes for length in shape):
@@ -87,7 +90,23 @@ class Fitting:
             )
         return self._in_pool(self._fitter(), self.room, less_headroom(self.room.most))
 
-    def keeps(self, rewritten: Rewritten, limit: int) -> bool:
+    def after(self, precedents: Sequence[Precedent]) -> Rewritten | None:
+        """The plan of the nearest shapes, if it keeps the limit on these."""
+        limit = math.inf if self.limit == "least" else self.limit
+        if self.room:
+            limit = less_headroom(self.room.pool)
+        if not precedents or not isinstance(limit, int | float) or self.search.obstacle:
+            return None
+        try:
+            rewritten = from_nearest(precedents, self.search, limit)
+        except Exception:  # A site is gone. The search meets a rewrite's own fault again.
+            return None
+        if not rewritten or not self.keeps(rewritten, limit):
+            return None
+        message = "the plan of the nearest shapes keeps the limit, after 1 compilation"
+        return rewritten.opening("memory_limit", [Finding("applied", message)])
+
+    def keeps(self, rewritten: Rewritten, limit: float) -> bool:
         return (
             not isinstance(found := self._compile(rewritten), Refusal)
             and peak_bytes(found) <= limit

@@ -22,11 +22,14 @@ from jaxfuse.passes import TileRows, default_passes
 from jaxfuse.passes.settings import are_built_in, as_finders
 from jaxfuse.planner.cache import Entry, PlanCache
 from jaxfuse.planner.limit import Fit, Measured
+from jaxfuse.planner.nearby import Precedent
 from jaxfuse.planner.plan import Rewritten, Turn, apply
 from jaxfuse.planner.search import Search
 from jaxfuse.report import Report, build_report
 from jaxfuse.report.donating import with_donation_advice
 from jaxfuse.report.in_reach import in_reach
+
+_MOST_PRECEDENTS = 32
 
 
 @dataclasses.dataclass
@@ -36,6 +39,9 @@ class Prepared:
     rewritten: Rewritten
     fit: Fit | None = None
     is_from_cache: bool = False  # Then nobody has asked what the passes declined.
+    # What later shapes may start from, and how many such there were to start from itself.
+    precedent: Precedent | None = None
+    precedents: int = 0
     has_run: bool = False
     needed_copies: bool = False  # On its last call.
 
@@ -67,6 +73,7 @@ class Programs:
 
     def clear(self) -> None:
         self.buffers = SharedBuffers()
+        self._precedents: list[Precedent] = []
         # For each traced jaxpr, what was prepared for each placement of its arguments.
         self._by_placement: Any = _jax.cache_by_jaxpr(lambda jaxpr: {})
 
@@ -121,12 +128,20 @@ class Programs:
         checkers = finds_nans(), jax.config.jax_debug_key_reuse
         placement = devices, shardings, _jax.is_nested(), _jax.is_staged(), checkers
         prepared = self._by_placement(call.program.jaxpr)
-        if placement not in prepared:
+        # A process may lower a step alone, and what all then run must not depend on that.
+        is_shared = len({each.process_index for each in devices or ()}) > 1
+        own = prepared.get(placement)
+        is_stale = own and is_shared and not own.has_run and own.precedents != len(self._precedents)
+        if not own or is_stale:
             platform = devices[0].platform if devices else jax.default_backend()
             context = Context(platform, devices, shardings, nested=_jax.is_nested())
             with meeting.waiting(runs and not context.nested):
-                prepared[placement] = self._rewrite(call, context)
-        return prepared[placement]
+                own = prepared[placement] = self._rewrite(call, context)
+            own.precedents = len(self._precedents)
+        if own.precedent and (runs or not is_shared) and len(self._precedents) < _MOST_PRECEDENTS:
+            self._precedents.append(own.precedent)
+            own.precedent = None
+        return own
 
     def _rewrite(self, call: Call, context: Context, may_be_cached: bool = True) -> Prepared:
         donation = Donation((False,) * len(call.leaves), {})
@@ -155,28 +170,34 @@ class Programs:
         may_fit = TileRows() in self._passes and all(each in defaults for each in self._passes)
         options = limit, may_fit, self._offload, self.state_filter
         fitting = Fitting(call, search, usual, program_of, *options)
-        cache, cached, fit = None, None, None
+        cache, fit = None, None
         if may_be_cached and not context.nested and are_built_in(usual):
             pinned = self._offload and _jax.gpu_allocator().pinned_bytes
             cache = PlanCache(search.jaxpr, context, usual, limit, fitting.room, pinned)
-        if cache and (entry := cache.read()):
-            cached = _replayed(entry, fitting)
-        if not (rewritten := cached):
+        entry = cache and cache.read()
+        rewritten = cached = entry and _replayed(entry, fitting)
+        if not rewritten and cache and (nearby := fitting.after(self._precedents)):
+            return Prepared(program_of(nearby), context, nearby)
+        if not rewritten or not entry:
             fit = fitting.fit()
             rewritten = fit.rewritten if fit else search.best(usual)
             peak = fit.compiled.peak if fit and isinstance(fit.compiled, Measured) else None
             entry = Entry(rewritten.plan, peak)
             if cache and not search.failed:
                 cache.write(entry)
-        if limit is None and entry and entry.peak:
+        self._tell(call, entry, fit)
+        if not fitting.has_compiled:
+            announce(call, rewritten, context)
+        precedent = Precedent(rewritten, context, entry.peak) if entry.peak else None
+        return Prepared(program_of(rewritten), context, rewritten, fit, bool(cached), precedent)
+
+    def _tell(self, call: Call, entry: Entry, fit: Fit | None) -> None:
+        if self._memory_limit is None and entry.peak:
             message = "%s wouldn't fit its device, so it is fitted, to a peak of %s"
             logger.warning(message, call.name, format_bytes(entry.peak))
         if fit and fit.cost and not self._has_warned:
             self._has_warned = True
             logger.warning("%s: %s", call.name, fit.cost)
-        if not fitting.has_compiled:
-            announce(call, rewritten, context)
-        return Prepared(program_of(rewritten), context, rewritten, fit, is_from_cache=bool(cached))
 
 
 def _replayed(entry: Entry, fitting: Fitting) -> Rewritten | None:

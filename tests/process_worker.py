@@ -54,7 +54,7 @@ def train(step, state, batches):
     return state
 
 
-def limited(mesh):
+def limited(mesh, process):
     """One sequence a device, under automatic sharding."""
 
     def loss(w, x):
@@ -65,8 +65,13 @@ def limited(mesh):
     args = place(w / 4, mesh), place(x, mesh, P("d"))
     fused = jaxfuse.fuse(jax.grad(loss), memory_limit="1MiB", strict=True)
     steps = jax.jit(jax.grad(loss)), fused
+    shorter = args[0], place(x[:, :448], mesh, P("d"))
+    if process == 0:  # Alone, and before there is a plan to start from.
+        fused.trace(*shorter)
+    results = ([step(*each) for each in (args, shorter)] for step in reversed(steps))
     return {
-        "difference": first_difference(fused(*args), steps[0](*args)),
+        "difference": first_difference(*results),
+        "nearby": fused._prepared_for(shorter).rewritten.turns[-1].findings[0].message,
         "peaks": [read_figures(each.lower(*args).compile()).peak_bytes for each in steps],
         "text": hashlib.sha256(fused.lower(*args).as_text().encode()).hexdigest(),
     }
@@ -202,7 +207,7 @@ def main(port, process):
     tuned = tune(step, {"a": state["a"]}, batches, passes=[jaxfuse.CoalesceCollectives()])
     errors = [row.error for row in tuned.rows if row.error]
     found = {"runs": runs, "tuned": repr(tuned.passes), "errors": errors}
-    found |= {"limited": limited(mesh), "allocator": smallest_device()}
+    found |= {"limited": limited(mesh, process), "allocator": smallest_device()}
     found |= {"cached in one": cached_in_one(mesh, process)}
     found |= {"one fails": one_fails_to_compile(mesh, process), "alone": lowered_alone(process)}
     print(json.dumps(found | {"kernels": verdicts(process)}), flush=True)

@@ -58,3 +58,22 @@ def test_errors_name_the_leaf_and_the_way_out():
 
 def test_a_shape_may_be_returned():
     assert jaxfuse.filter_fuse(lambda x: jax.eval_shape(jnp.sin, x))(jnp.ones(3)).shape == (3,)
+
+
+def test_what_it_compiles_takes_and_returns_static_leaves():
+    args = arguments()
+    compiled = jaxfuse.filter_fuse(step).lower(*args).compile()
+    assert compiled(*args)[0].activation is jax.nn.gelu and compiled.memory_analysis()
+    assert_same(compiled(*args)[2], step(*args)[2])
+
+
+@pytest.mark.parametrize("donate", [False, "all"])
+def test_it_is_a_pytree_of_the_arrays_that_the_function_holds(donate):
+    model, x = arguments()[0], normal(8)
+    fused = jaxfuse.filter_fuse(model, donate=donate)
+    doubled = jax.tree.map(lambda w: 2 * w, fused)
+    expected = jax.tree.map(lambda w: 2 * w if eqx.is_array(w) else w, model)(x)
+    assert_same((fused(x + 0), doubled(x + 0)), (model(x), expected))
+    grads = (eqx.filter_grad(lambda f: f(x).sum())(each) for each in (fused, model))
+    assert_same(*map(jax.tree.leaves, grads))
+    assert jax.jit(lambda f, x: f(x))(jaxfuse.filter_fuse(jnp.negative), 1.0) == -1

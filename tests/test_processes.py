@@ -68,6 +68,7 @@ def test_a_limit_gives_both_one_program_that_fits_and_matches_jit(results):
     first, second = (result["limited"] for result in results)
     assert first == second and first["difference"] is None
     assert first["peaks"][0] > 2**20 >= first["peaks"][1]
+    assert "nearest shapes" in first["nearby"]
 
 
 def test_both_take_the_plan_that_one_has_cached(results):

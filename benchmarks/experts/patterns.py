@@ -320,3 +320,21 @@ PATTERNS = {
     "stacked_copy": stacked_copy,
     "label_gather": label_gather,
 }
+
+
+def ragged_experts(rows=32768, width=256, hidden=4096, abstract=True):
+    """Abstract by default. Two `ragged_dot`s around a GELU, on rows that are sorted by expert."""
+
+    def loss(params, batch):
+        x, sizes = batch
+        inner = jax.nn.gelu(lax.ragged_dot(x, params["up"], sizes))
+        return ((lax.ragged_dot(inner, params["down"], sizes) - x) ** 2).mean()
+
+    def make():
+        sizes = {"up": (8, width, hidden), "down": (8, hidden, width)}
+        params = {
+            name: jax.random.normal(jax.random.key(0), s) / s[1] ** 0.5 for name, s in sizes.items()
+        }
+        return params, (jax.random.normal(jax.random.key(1), (rows, width)), jnp.full(8, rows // 8))
+
+    return w.training(loss, *(jax.eval_shape(make) if abstract else make()), tx=optax.sgd(0.1))

@@ -48,6 +48,7 @@ from jaxfuse._jax.equations import (
     named_axes,
     rules_of,
     scan_counts,
+    solver_of,
     with_bodies,
     with_variables,
 )

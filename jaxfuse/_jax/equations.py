@@ -97,6 +97,14 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     return len(list(consts)), len(list(carry))
 
 
+def solver_of(eqn: JaxprEqn) -> tuple[ClosedJaxpr, list[Atom]]:
+    """All that a `custom_linear_solve` runs unless it is differentiated, and on which operands."""
+    counts = eqn.params["const_lengths"]
+    first = counts.matvec + counts.vecmat
+    operands = [*eqn.invars[first : first + counts.solve], *eqn.invars[sum(counts) :]]
+    return eqn.params["jaxprs"].solve, operands
+
+
 def is_plain(eqn: JaxprEqn) -> bool:
     """Whether the equation has no XLA metadata, and works on whole values in device memory."""
     if eqn.ctx.xla_metadata or getattr(eqn.ctx, "compute_type", None):

@@ -10,6 +10,7 @@ import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
@@ -72,7 +73,7 @@ class Shardings:
         if devices > 1:
             self._fixed.update(jaxpr.jaxpr.invars)
             for var, sharding in zip(jaxpr.jaxpr.invars, inputs):
-                self._state(var, sharding)
+                self._state(var, _on_mesh_of(jaxpr, sharding))
             self.extend(jaxpr)
 
     def extend(self, jaxpr: ClosedJaxpr) -> None:
@@ -222,3 +223,23 @@ def _factors(eqn: JaxprEqn) -> list[tuple[int, list[_Factor]]]:
     if rule_for(eqn).family is Family.UPDATE:
         tiers[_FREE] += _alike(eqn.outvars[0], eqn.invars[0])
     return list(tiers.items())
+
+
+def _on_mesh_of(jaxpr: ClosedJaxpr, sharding: Sharding | None) -> Sharding | None:
+    """Each `pmap` names its axis as it likes. In one call, two meshes of one axis are the same."""
+    if not isinstance(sharding, NamedSharding) or len(sharding.mesh.shape) != 1:
+        return sharding
+    mesh = _first_mesh(jaxpr)
+    if (
+        not mesh
+        or mesh.axis_sizes != sharding.mesh.axis_sizes
+        or mesh.axis_names == sharding.mesh.axis_names
+    ):
+        return sharding
+    spec = (axes and mesh.axis_names for axes in spec_of(sharding.spec, len(sharding.spec)))
+    return NamedSharding(mesh, partitions_of(tuple(spec)))
+
+
+@_jax.cache_by_jaxpr
+def _first_mesh(jaxpr: ClosedJaxpr) -> Any:
+    return next((eqn.params["mesh"] for eqn in jaxpr.eqns if form_of(eqn) is Form.SHARD_MAP), None)

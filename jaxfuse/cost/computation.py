@@ -14,7 +14,7 @@ from jaxfuse.analysis.zeros import find_constants, known_choice
 from jaxfuse.cost.operations import Operation, Value, combine_last, scatters_into_zeros
 from jaxfuse.cost.partitioning import Partition, partition, resharding, whole
 from jaxfuse.cost.target import Target
-from jaxfuse.cost.work import reads_transposed, weighted_flops
+from jaxfuse.cost.work import groups_of, reads_transposed, weighted_flops
 from jaxfuse.ir import Control, Family, Form, bodies, control, form_of, is_inexact, nbytes, rule_for
 from jaxfuse.ir.primitives import ALL_REDUCE, SCATTER
 
@@ -58,11 +58,13 @@ class Computation:
         return max(narrow // atom.aval.dtype.itemsize, 1) if narrow else 1
 
     def _as_factor(self, eqn: JaxprEqn, side: int, value: Value) -> Value:
-        """An operand of a product, in the width and the layout that the product reads."""
+        """An operand of a product, in the width, the layout and the copies that the product reads."""
         atom, compiler = eqn.invars[side], self._target.compiler
         turned = compiler.transposes_left_factor and not side and reads_transposed(eqn)
         batched = eqn.primitive.name == "dot_general" and eqn.params["dimension_numbers"][1][side]
         growth = self._widening(atom) if batched else 1
+        is_masked = not side or (side == 1 and eqn.outvars[0].aval.ndim > eqn.invars[1].aval.ndim)
+        growth *= groups_of(eqn) if is_masked else 1
         if growth == 1 and not turned:
             return value
         if (value, growth) not in self._factors:

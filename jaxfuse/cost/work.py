@@ -35,7 +35,16 @@ def flops(eqn: JaxprEqn) -> int:
     rule, name = rule_for(eqn), eqn.primitive.name
     if rule.form:
         return flops_of_control(eqn, [total_flops(body) for body in bodies(eqn)])
-    if name == "dot_general":
+    if name == "ragged_dot_general":
+        numbers, (left, right, _) = eqn.params["ragged_dot_dimension_numbers"], eqn.invars
+        (_, contracted), (_, batch) = numbers.dot_dimension_numbers
+        shared = (*contracted, *batch, *numbers.rhs_group_dimensions)
+        return (
+            2
+            * size(left)
+            * math.prod(n for at, n in enumerate(right.aval.shape) if at not in shared)
+        )
+    if name in ("dot_general", "scaled_dot"):
         (contracted, _), _ = eqn.params["dimension_numbers"]
         return 2 * size(eqn.outvars[0]) * math.prod(eqn.invars[0].aval.shape[d] for d in contracted)
     if name == "conv_general_dilated":
@@ -44,10 +53,36 @@ def flops(eqn: JaxprEqn) -> int:
         return 2 * size(eqn.outvars[0]) * size(kernel) // max(features, 1)
     if rule.family in (Family.ARITHMETIC, Family.TRANSCENDENTAL):
         return size(eqn.outvars[0])
+    if name.startswith("scaled_matmul"):
+        return 2 * size(eqn.outvars[0]) * eqn.invars[0].aval.shape[-1]
+    if "window_dimensions" in eqn.params:
+        windows = min(size(eqn.invars[0]), size(eqn.outvars[0]))
+        return windows * math.prod(eqn.params["window_dimensions"])
     if rule.family in (Family.REDUCTION, Family.WINDOW):
         return size(eqn.invars[0])
+    if name == "fft":
+        return int(5 * max(size(eqn.invars[0]), size(eqn.outvars[0])) * _levels(eqn, rule.price))
+    if rule.family is Family.FACTORIZATION:
+        return _flops_of_factorization(eqn)
     # A kernel does the work of the equations that it stands for.
     return getattr(eqn.params.get("reference"), "flops", 0) or _flops_of_kernel(eqn)
+
+
+def _flops_of_factorization(eqn: JaxprEqn) -> int:
+    """Roughly: each element meets a whole row."""
+    if (name := eqn.primitive.name) == "custom_linear_solve":
+        return total_flops(_jax.solver_of(eqn)[0])
+    if name == "triangular_solve":
+        return size(eqn.invars[1]) * eqn.invars[0].aval.shape[-1]
+    largest = max(eqn.invars, key=size)
+    return size(largest) * (
+        8 if name == "tridiagonal_solve" else min(largest.aval.shape[-2:], default=1)
+    )
+
+
+def groups_of(eqn: JaxprEqn) -> int:
+    """XLA runs a `ragged_dot` as a product with a masked copy of the rows for each group."""
+    return eqn.invars[2].aval.shape[-1] if eqn.primitive.name == "ragged_dot_general" else 1
 
 
 def _flops_of_kernel(eqn: JaxprEqn) -> int:
@@ -78,13 +113,10 @@ def weighted_flops(eqn: JaxprEqn, target: Target) -> float:
             return flops_of_control(eqn, each)
         lengths = eqn.params["mesh"].shape  # Its body has one device's shapes.
         return sum(each) * math.prod(lengths[axis] for axis in eqn.params["newly_manual_axes"])
-    if rule.family is Family.FACTORIZATION and eqn.invars:
-        largest = max(eqn.invars, key=size)
-        return size(largest) * min(largest.aval.shape[-2:], default=1)
     if rule.price is Price.PLAIN or (
         eqn.primitive.name == "rem" and not is_inexact(eqn.outvars[0])
     ):
-        return flops(eqn)
+        return flops(eqn) * groups_of(eqn)
     elements = max(map(size, (*eqn.invars, *eqn.outvars)))
     return target.flops_for[rule.price] * elements * _levels(eqn, rule.price)
 

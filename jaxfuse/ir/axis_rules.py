@@ -6,6 +6,7 @@ operand, yields that tile's part of each result. Each function here lists the ru
 
 import dataclasses
 import enum
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 
@@ -165,6 +166,63 @@ def dot(eqn: JaxprEqn) -> Iterator[AxisRule]:
     if eqn.outvars[0].aval.dtype != bool:
         for left, right in zip(*contracted):
             yield _rule(eqn, {0: int(left), 1: int(right)}, Partial.SUM)
+
+
+def scaled_dot(eqn: JaxprEqn) -> Iterator[AxisRule]:
+    """Each scale has the axes of its factor, and is shorter only along those that are summed."""
+    for rule in dot(eqn):
+        if rule.results != (Partial.SUM,):
+            yield dataclasses.replace(rule, operands=(rule.operands[:2] * 2)[: len(eqn.invars)])
+
+
+def _of_groups(eqn: JaxprEqn) -> Iterator[tuple[bool, AxisRule]]:
+    """The rules of a `ragged_dot`, each with whether the groups divide that axis."""
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    (contracted, batch), [ragged] = numbers.dot_dimension_numbers, numbers.lhs_ragged_dimensions
+    if ragged in batch[0] or eqn.params["group_offset"] is not None:
+        return
+    skipped = (), numbers.rhs_group_dimensions
+    free = [
+        {side: axis}
+        for side in (0, 1)
+        for axis in _others(len(_shape(eqn, side)), contracted[side], batch[side], skipped[side])
+    ]
+    places: list[tuple[dict[int, int], Part]] = [
+        (each, len(_result_shape(eqn)) - len(free) + at) for at, each in enumerate(free)
+    ]
+    places += [({0: left, 1: right}, Partial.SUM) for left, right in zip(*contracted)]
+    for operands, result in places:
+        # Sizes with several axes have some of the left factor's.
+        if operands.get(0, ragged) == ragged or len(_shape(eqn, 2)) == 1:
+            yield operands.get(0) == ragged, _rule(eqn, {**operands}, result)
+
+
+def beside_groups(eqn: JaxprEqn) -> Iterator[AxisRule]:
+    return (rule for is_ragged, rule in _of_groups(eqn) if not is_ragged)
+
+
+def grouped(eqn: JaxprEqn) -> Iterator[AxisRule]:
+    """A tile of the rows has what falls into it of each group."""
+    rules = (rule for is_ragged, rule in _of_groups(eqn) if is_ragged)
+    return (dataclasses.replace(rule, positional=True) for rule in rules)
+
+
+def leading(eqn: JaxprEqn, mixed: int) -> Iterator[AxisRule]:
+    """All arrays begin with the axes of a batch. The first has `mixed` more."""
+    for axis in range(len(_shape(eqn)) - mixed):
+        yield _rule(eqn, dict.fromkeys(range(len(eqn.invars)), axis), axis)
+
+
+def triangular_solve(eqn: JaxprEqn) -> Iterator[AxisRule]:
+    """Each right-hand side is solved on its own too."""
+    axis = len(_shape(eqn)) - (1 if eqn.params["left_side"] else 2)
+    return itertools.chain(leading(eqn, 2), [_rule(eqn, {1: axis}, axis)])
+
+
+def reduce_with(eqn: JaxprEqn) -> Iterator[AxisRule]:
+    """Arrays, and then a starting value for each."""
+    for axis, own in enumerate(_others(len(_shape(eqn)), eqn.params["dimensions"])):
+        yield _rule(eqn, dict.fromkeys(range(len(eqn.outvars)), own), axis)
 
 
 def convolution(eqn: JaxprEqn) -> Iterator[AxisRule]:

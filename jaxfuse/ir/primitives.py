@@ -107,7 +107,7 @@ _scatter(
 )
 _scatter("scatter-add", linear=slice(0, 3, 2))
 _scatter("scatter-max scatter-min", slope=_KINKED)
-_update("scatter-mul scatter-sub", slope=_SMOOTH)
+_scatter("scatter-mul scatter-sub", slope=_SMOOTH)
 
 # Combining elements.
 _reduction = partial(_define, family=Family.REDUCTION, axes=axis_rules.reduce)
@@ -122,20 +122,49 @@ _cumulative("cumlogsumexp cumprod", slope=_SMOOTH)
 _cumulative("cummax cummin", slope=_KINKED)
 _window("reduce_window_sum select_and_scatter_add", axes=axis_rules.outside_window, linear=_FIRST)
 _window("reduce_window_max reduce_window_min", axes=axis_rules.outside_window, slope=_KINKED)
-_window("reduce reduce_window select_and_gather_add select_and_scatter")
+_window("reduce_window select_and_gather_add select_and_scatter", axes=axis_rules.outside_window)
+_window("reduce", axes=axis_rules.reduce_with)
 _define("dot_general", family=Family.CONTRACTION, axes=axis_rules.dot, bilinear=True)
 _define(
     "conv_general_dilated", family=Family.CONTRACTION, axes=axis_rules.convolution, bilinear=True
 )
-_define("fft", family=Family.SORT, price=Price.FOURIER, linear=_FIRST)
+_define(
+    "ragged_dot_general",
+    family=Family.CONTRACTION,
+    axes=axis_rules.beside_groups,
+    indexed=axis_rules.grouped,
+    bilinear=True,
+)
+_define("scaled_dot", family=Family.CONTRACTION, axes=axis_rules.scaled_dot)
+_define(
+    "fft",
+    family=Family.SORT,
+    price=Price.FOURIER,
+    axes=lambda eqn: axis_rules.leading(eqn, len(eqn.params["fft_lengths"])),
+    linear=_FIRST,
+)
 _define("sort", family=Family.SORT, price=Price.SORT, axes=axis_rules.all_but("dimension"))
 _define("top_k", family=Family.SORT, price=Price.SELECTION, axes=axis_rules.top_k)
+_define(
+    "approx_top_k",
+    family=Family.SORT,
+    price=Price.SELECTION,
+    axes=lambda eqn: axis_rules.aligned(
+        eqn, [eqn.params["reduction_dimension"] % eqn.invars[0].aval.ndim]
+    ),
+)
 _factorization = partial(_define, family=Family.FACTORIZATION)
-_factorization("ragged_dot_general", bilinear=True)
+_factorization("triangular_solve", axes=axis_rules.triangular_solve)
+_factorization(
+    "cholesky geqrf householder_product lu qr", axes=partial(axis_rules.leading, mixed=2)
+)
+_factorization("tridiagonal_solve", axes=partial(axis_rules.leading, mixed=1))
+# A library may choose its algorithm by the size of the batch, and so give vectors other signs.
+_factorization("eig eigh schur svd")
 _factorization("""
-    cholesky cholesky_update custom_linear_solve eig eigh geqp3 geqrf hessenberg householder_product
-    lu ormqr qr schur svd symmetric_product triangular_solve tridiagonal tridiagonal_solve
+    cholesky_update custom_linear_solve geqp3 hessenberg ormqr symmetric_product tridiagonal
 """)
+_define("lu_pivots_to_permutation", axes=partial(axis_rules.leading, mixed=1))
 
 # Random numbers.
 _define("random_clone random_seed random_unwrap random_wrap", family=Family.KEY)
@@ -159,10 +188,10 @@ _define("while", form=Form.WHILE)
 # Pure, and no more is known.
 _define("device_put layout_constraint optimization_barrier retype_varying stage", slope=_SMOOTH)
 _define("""
-    approx_top_k axis_index composite custom_vmap_call dim_as_value dimension_size
+    axis_index composite custom_vmap_call dim_as_value dimension_size
     dot_general_ext elementwise_kernel from_edtype linear_call
-    lu_pivots_to_permutation platform_index preduced reduced_vary_cast
-    reduced_vary_cast_p relayout remat_opt scaled_dot scaled_matmul
+    platform_index preduced reduced_vary_cast
+    reduced_vary_cast_p relayout remat_opt scaled_matmul
     scaled_matmul_wrapper tie to_edtype vary_unreduced_cast vary_unreduced_cast_p
     xla_metadata_call xla_metadata_value
 """)

@@ -14,6 +14,7 @@ from jaxfuse.cost.traffic import bytes_sent
 from jaxfuse.planner.plan import Rewritten
 from jaxfuse.planner.search import Settings
 from jaxfuse.planner.shrinking import Shrinker
+from jaxfuse.transforms.actions import ASK_FOR_A_LIMIT
 
 MOST_COMPILATIONS = 4
 # The smallest plans are always compiled before a limit fails, so the peak that it names can be had.
@@ -242,7 +243,15 @@ class Fitter:
         return self._fit(settings, findings)
 
     def _fit(self, settings: Settings, findings: list[Finding], is_missed: bool = False) -> Fit:
-        rewritten = self._shrinker.search.best(settings).opening("memory_limit", findings)
+        rewritten = self._shrinker.search.best(settings)
+        # What a pass would do for a limit, this one has done.
+        turns = tuple(
+            dataclasses.replace(
+                turn, findings=tuple(f for f in turn.findings if f.hint != ASK_FOR_A_LIMIT)
+            )
+            for turn in rewritten.turns
+        )
+        rewritten = dataclasses.replace(rewritten, turns=turns).opening("memory_limit", findings)
         return Fit(settings, rewritten, self._shrinker, self._tries, is_missed)
 
 

@@ -100,7 +100,7 @@ class Search:
 
     def _forced(self, version: Rewritten, finder: Finder) -> Rewritten:
         before, (version, actions) = version.jaxpr, self._find(version, finder)
-        version = functools.reduce(self._apply, actions, version)
+        version = functools.reduce(self.apply, actions, version)
         further = version.jaxpr is not before and finder.after(actions[-1], before)
         return self._forced(version, further) if further else version
 
@@ -138,7 +138,7 @@ class Search:
         """The version after each action, and after the first fallback of one that is declined."""
         asked = left[version]
         for action in actions:
-            if (new := self._apply(asked, action)).program == asked.program:
+            if (new := self.apply(asked, action)).program == asked.program:
                 found = new.turns[-1].findings[len(asked.turns[-1].findings) :]
                 left[version] = dataclasses.replace(left[version], plan=new.plan).noting(found)
                 continue
@@ -149,7 +149,7 @@ class Search:
                 left[version] = left[version].noting(_declined(asked, new, objection))
                 fallbacks = action.fallbacks(version.jaxpr, self._scratch())
                 smaller = (
-                    self._apply(asked, f) for f in itertools.islice(fallbacks, _MOST_FALLBACKS)
+                    self.apply(asked, f) for f in itertools.islice(fallbacks, _MOST_FALLBACKS)
                 )
                 acting = (each for each in smaller if each.program != asked.program)
                 yield from itertools.islice((f for f in acting if not self._objection(start, f)), 1)
@@ -158,7 +158,7 @@ class Search:
         actions = list(finder.find(version.jaxpr, asked := self._scratch(), self.objective))
         return version.noting(asked.findings), actions
 
-    def _apply(self, version: Rewritten, action: Action) -> Rewritten:
+    def apply(self, version: Rewritten, action: Action) -> Rewritten:
         if (key := (version.program, action)) not in self._effects:
             self._effects[key] = effect_of(action, version, self.context)
         return version.after(action, self._effects[key])

@@ -9,9 +9,12 @@ from jaxfuse.ir import nbytes
 from jaxfuse.planner.limit import Fit, Measured
 from jaxfuse.planner.shrinking import Shrinker
 from jaxfuse.report.buffers import largest_buffers
+from jaxfuse.report.obstacles import obstacles
 
 # A step that frees less than this part of the peak isn't worth naming.
 _WORTH_NAMING = 0.02
+# Nor is less than this part of it that the estimate doesn't see.
+_UNSEEN = 0.1
 
 
 class Advice:
@@ -37,7 +40,10 @@ class Advice:
         self._estimate = miss.shrinker.estimate(miss.settings)
 
     def text(self) -> str:
-        lines = list(self._reached())
+        lines, rewritten = list(self._reached()), self.miss.rewritten
+        findings = [each for turn in rewritten.turns for each in turn.findings]
+        if whole := [*obstacles(rewritten.jaxpr, self._estimate, findings)]:
+            lines += ["What stays whole:", *(f"  {each}" for each in whole)]
         worth = _WORTH_NAMING * self._peak
         hints = [*self._donating(), *self._offloading(), *self._sharding(), *self._halving()]
         if helpful := sorted((each for each in hints if each[0] >= worth), reverse=True):
@@ -47,9 +53,10 @@ class Advice:
                 f"offload=True can't help: a {target.name} has no pinned host memory apart from its own."
             )
         buffers = largest_buffers(self._estimate, self.input_names)
-        return "\n".join(
-            [*lines, "The largest buffers left (estimated):", *(f"  {each}" for each in buffers)]
-        )
+        lines += ["The largest buffers left (estimated):", *(f"  {each}" for each in buffers)]
+        if (unseen := self._peak - self._estimate.peak_bytes) >= _UNSEEN * self._peak:
+            lines.append(f"  {format_bytes(unseen):>10}  XLA's own copies and workspace")
+        return "\n".join(lines)
 
     @property
     def _peak(self) -> int:

@@ -1,6 +1,8 @@
 """The buffers alive at a program's estimated peak."""
 
+import bisect
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,7 +12,8 @@ from jaxfuse.cost.operations import Value
 from jaxfuse.ir import user_line
 from jaxfuse.report.locations import describe_line
 
-_LISTED = 5
+# At least and at most so many are listed, until they make up this part of all.
+_FEWEST, _MOST, _ENOUGH = 5, 10, 0.8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +40,21 @@ def largest_buffers(estimate: Estimate, input_names: Sequence[str]) -> list[Buff
     found = [
         Buffer(origin, kind, n, n * size) for (origin, kind, size), n in counts.items() if size
     ]
-    return sorted(found, key=lambda buffer: -buffer.bytes)[:_LISTED]
+    found.sort(key=lambda buffer: -buffer.bytes)
+    totals = [*itertools.accumulate(each.bytes for each in found)] or [0]
+    needed = bisect.bisect_left(totals, _ENOUGH * totals[-1]) + 1
+    listed = found[: min(max(needed, _FEWEST), _MOST)]
+    if needed > _MOST:  # A model has many leaves, and none is large.
+        names = set(input_names)
+        for origin, is_given in ("other arguments", True), ("other temporaries", False):
+            if rest := [each for each in found[_MOST:] if (each.origin in names) == is_given]:
+                count, total = (sum(own) for own in zip(*((x.count, x.bytes) for x in rest)))
+                listed.append(Buffer(origin, "array", count, total))
+    return listed
 
 
 def _origin(value: Value) -> str:
     if not value.producer or not (eqn := value.producer.eqn):
         return "a slice of a loop's operand"
-    return describe_line(line) if (line := user_line(eqn)) else eqn.primitive.name
+    line = user_line(eqn)
+    return f"{eqn.primitive.name} at {describe_line(line)}" if line else eqn.primitive.name

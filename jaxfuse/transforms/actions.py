@@ -1,7 +1,7 @@
 """How a rewrite meets the planner: its finder lists actions, and the planner prices and picks them."""
 
 import abc
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar
 
 from jax.extend.core import ClosedJaxpr
@@ -9,6 +9,8 @@ from jax.extend.core import ClosedJaxpr
 from jaxfuse.context import Context
 from jaxfuse.cost import Estimate
 from jaxfuse.objective import Aim, Objective
+
+ASK_FOR_A_LIMIT = "pass memory_limit= to fuse, or tiles= to TileRows"
 
 
 class Action(abc.ABC):
@@ -40,6 +42,10 @@ class Action(abc.ABC):
     def fallbacks(self, jaxpr: ClosedJaxpr, context: Context) -> Iterable["Action"]:
         """Smaller actions, to try one by one if the objective declines this one."""
         return ()
+
+    def resized(self, sizes: Callable[[int], Iterable[int]], finer: int) -> "Action":
+        """For the same step on other shapes, in so many times the tiles. `sizes` maps counts of elements."""
+        return self
 
 
 class Finder(abc.ABC):

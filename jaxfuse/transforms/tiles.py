@@ -134,7 +134,7 @@ class Tile:
             elif self.is_shard and eqn.primitive.name in primitives.PLACEMENTS:
                 results = [_placed_in_shard(eqn, *operands)]
             elif rule.positional:
-                results = [self._positional(eqn, rule, operands)]
+                results = [self._positional(eqn, rule, operands, widen)]
             else:
                 params = self._resized_params(eqn, rule)
                 if rule.operands[:1] == (Partial.SUM,):  # A scatter takes its own type only.
@@ -151,12 +151,15 @@ class Tile:
         whole = dataclasses.replace(self._whole(eqn), beside=rule.beside)
         return _jax.bind(eqn, shares, **self._resized_params(eqn, whole))
 
-    def _positional(self, eqn: JaxprEqn, rule: AxisRule, operands: Sequence[Any]) -> Any:
+    def _positional(self, eqn: JaxprEqn, rule: AxisRule, operands: list[Any], widen: bool) -> Any:
         pairs = zip((*eqn.invars, *eqn.outvars), (*rule.operands, *rule.results))
         axis, length = next((p, atom.aval.shape[p]) for atom, p in pairs if isinstance(p, int))
         span = length // self.rows
         window = Window(axis, self.start * span, self.size * span)
-        return in_window(eqn, window, operands, self._resized_params(eqn, rule))
+        params = self._resized_params(eqn, rule)
+        if widen and rule.results == (Partial.SUM,):
+            widen_sum(eqn, operands, params)
+        return in_window(eqn, window, operands, params)
 
     def _resized_params(self, eqn: JaxprEqn, rule: AxisRule) -> dict[str, Any]:
         params: dict[str, Any] = {}

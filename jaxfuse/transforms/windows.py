@@ -30,6 +30,7 @@ def in_window(
 ) -> Any:
     """The window's part of the result, for a positional rule. `params` are resized already."""
     rules: dict[str, Callable[..., Any]] = {"iota": _count, "random_bits": _draw, "gather": _pick}
+    rules["ragged_dot_general"] = _group
     return rules.get(eqn.primitive.name, _place)(eqn, window, *operands, **params)
 
 
@@ -74,6 +75,12 @@ def _high_word(left: Any, right: int) -> Any:
     first = (left >> half) * bottom + ((left & mask) * bottom >> half)
     second = (left & mask) * top + (first & mask)
     return (left >> half) * top + (first >> half) + (second >> half)
+
+
+def _group(eqn: JaxprEqn, window: Window, left: Any, right: Any, sizes: Any, **params: Any) -> Any:
+    ends = jnp.cumsum(sizes.astype(np.int32), -1) - lax.convert_element_type(window.start, np.int32)
+    own = jnp.diff(jnp.clip(ends, 0, window.length), prepend=np.int32(0))
+    return _jax.bind(eqn, [left, right, own], **params)[0]
 
 
 def _shifted(indices: Any, columns: Sequence[int], window: Window) -> Any:

@@ -62,6 +62,21 @@ PROGRAMS = {
     "pooling": gradient(
         lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 2, 1), (1, 2, 1), "SAME")
     ),
+    "other reductions": lambda x: (
+        lax.reduce((x, -x), (0.0, 1.0), lambda a, b: (a[0] + b[0], a[1] * b[1]), (1,)),
+        lax.reduce_window(x, 1.0, lax.mul, (1, 2, 1), (1, 2, 1), "SAME"),
+        lax.approx_max_k(x, 2, 1),
+        x.at[INDICES[0]].multiply(x[:2]),
+    ),
+    "fft": lambda x: (jnp.fft.irfft(jnp.fft.rfft(x)), jnp.fft.fft2(x)),
+    "solves": lambda x: (
+        root := jnp.linalg.cholesky(square := x @ x.mT + jnp.eye(6)),
+        lax.linalg.triangular_solve(root, x, left_side=True, lower=True),
+        lax.linalg.triangular_solve(root, x.mT, lower=True),
+        (lax.linalg.lu(square), jnp.linalg.qr(square)),
+        lax.linalg.tridiagonal_solve(x[..., 0], 9 + x[..., 0], x[..., 1], x),
+    ),
+    "experts": gradient(lambda x: lax.ragged_dot(x[0], x.mT, jnp.array([1, 0, 3, 1]))),
 }
 
 
@@ -84,7 +99,7 @@ def test_each_axis_rule_reproduces_its_equation(program):
         for index, eqn in enumerate(graph.eqns):
             operands = [a.val if hasattr(a, "val") else values[a] for a in eqn.invars]
             values.update(zip(eqn.outvars, _jax.bind(eqn, operands)))
-            for rule in axis_rules_of(eqn):
+            for rule in axis_rules_of(eqn, indexed=eqn.primitive.name.startswith("ragged")):
                 if all(var.aval.shape[axis] % 2 == 0 for var, axis in tiled_axes(eqn, rule)):
                     loop = TileLoop.of(graph, 2, {index: rule})
                     yield by_tiles(loop, values), [values[var] for var in loop.outputs]
@@ -110,7 +125,7 @@ def parts_of_results(fun, *args):
         (lambda x: [lax.squeeze(x[None, :, :1], (0, 2))], [0]),
         (jax.checkpoint(lambda x: [x + lax.rng_uniform(0.0, 1.0, ())]), ["mixed"]),
         (jax.checkpoint(lambda x: [x.sum(0).astype(jnp.bfloat16)]), [Partial.SUM]),
-        (lambda x: (jnp.fft.fft(x), x.T.reshape(-1)), ["mixed"] * 2),
+        (lambda x: (jnp.fft.fft2(x), x.T.reshape(-1)), ["mixed"] * 2),
         (lambda x: lax.scan(lambda c, row: (c + row, c), x[0], x), ["mixed"] * 2),
         (lambda x: lax.scan(lambda c, _: (jnp.sin(c), c.T @ c), x, length=2), [0, Partial.SUM]),
         (lambda x: lax.scan(lambda c, _: (c - c.mean(0), None), x, length=2)[:1], ["mixed"]),

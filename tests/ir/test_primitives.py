@@ -12,6 +12,7 @@ import pytest
 from jax import P, lax
 
 from jaxfuse.analysis.purity import contents, kind
+from jaxfuse.cost.work import total_flops
 from jaxfuse.ir import primitives
 
 FLOATS, INTEGERS = (jax.ShapeDtypeStruct((4, 4), dtype) for dtype in (jnp.float32, jnp.int32))
@@ -123,3 +124,50 @@ def test_every_elementwise_function_can_be_tiled():
             e.primitive.name for e in leaves if not primitives.rule_for(e).axes
         } - primitives.HIGHER_ORDER
         assert not opaque, fun
+
+
+# Each stays whole, and a missed limit names it.
+WITHOUT_AXES = {
+    "its results are chosen among equals": "eig eigh geqp3 schur svd",
+    "it is opened first": "custom_linear_solve",
+    "it is rare in training": """
+        cholesky_update dot_general_ext hessenberg ormqr scaled_matmul scaled_matmul_wrapper
+        symmetric_product tridiagonal
+    """,
+    "it holds a program with rules of its own": """
+        composite custom_vmap_call elementwise_kernel linear_call remat_opt xla_metadata_call
+    """,
+    "a tile would draw other numbers": """
+        philox2x32 philox4x32 random_fold_in random_gamma random_poisson random_split raw_bits
+        rng_bit_generator threefry4x32
+    """,
+    "it does no work": """
+        axis_index broadcast_to device_put dim_as_value dimension_size empty empty2 from_edtype
+        iota_2x32_shape layout_constraint optimization_barrier platform_index preduced random_clone
+        random_seed random_unwrap random_wrap reduced_vary_cast reduced_vary_cast_p relayout
+        retype_varying stage tie to_edtype vary_unreduced_cast vary_unreduced_cast_p
+        xla_metadata_value zeros_like
+    """,
+}
+
+
+def test_the_primitives_that_are_never_tiled_are_listed():
+    rules = primitives.RULES.items()
+    plain = {name for name, rule in rules if rule.kind is primitives.Kind.PURE and not rule.form}
+    without = {name for name in plain if not primitives.RULES[name].axes}
+    assert without == {name for names in WITHOUT_AXES.values() for name in names.split()}
+
+
+@pytest.mark.parametrize(
+    ("fun", "work"),
+    [
+        (lambda x: lax.ragged_dot(x[0], x, jnp.ones(3, int)), 2 * 16**3),
+        (lambda x: jnp.fft.fft(x), 5 * 3 * 16**2 * 4),
+        (lambda x: lax.linalg.triangular_solve(x, x), 3 * 16**3),
+        (lambda x: jnp.linalg.solve(x, x), 3 * 3 * 16**3),
+        (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 3, 3), (1, 1, 1), "SAME"), 9 * 3 * 16**2),
+    ],
+    ids=["ragged_dot", "fft", "triangular_solve", "solve", "pooling"],
+)
+def test_real_work_is_counted(fun, work):
+    assert total_flops(jax.make_jaxpr(fun)(np.ones((3, 16, 16), "f4"))) == pytest.approx(work, 0.1)

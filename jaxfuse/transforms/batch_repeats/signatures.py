@@ -13,8 +13,9 @@ from jaxfuse.ir import Family, Form, form_of, holds, is_array, rule_for, with_ne
 
 # A batch of factorizations may take another algorithm, and so give other signs or another basis.
 _UNBATCHED = Family.FACTORIZATION, Family.DRAW, Family.KEY, Family.OTHER
-# JAX can't batch these over their initial values.
-_ONE_START = frozenset({"reduce", "reduce_window", "select_and_scatter"})
+# JAX can't batch these over their initial values, or along every axis.
+_ONLY_ALONE = frozenset({"reduce", "reduce_window", "select_and_scatter"})
+_ONLY_ALONE |= {"approx_top_k", "ragged_dot_general", "scaled_dot"}
 
 
 def can_batch(eqn: JaxprEqn, nested: bool) -> bool:
@@ -29,7 +30,7 @@ def can_batch(eqn: JaxprEqn, nested: bool) -> bool:
             return not holds(each, {"while"}) and not is_split  # Their select would have no type.
         if rule.form is Form.WHILE:  # A lane that is done runs on, and then may not end either.
             return sum(form_of(own) is Form.WHILE for own in with_nested(each)) == 1
-        if each.primitive.name in _ONE_START:
+        if each.primitive.name in _ONLY_ALONE:
             return False
         return rule.form is not Form.SHARD_MAP and bool(rule.form or rule.family not in _UNBATCHED)
 

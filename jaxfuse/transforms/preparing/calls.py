@@ -2,6 +2,7 @@
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jaxfuse import _jax
 from jaxfuse.analysis import purity
 from jaxfuse.analysis.inflation import LIGHT
 from jaxfuse.ir import Family, Graph, Scope, bodies, form_of, rule_for
@@ -28,6 +29,12 @@ def with_plain_calls_opened(nested: bool, jaxpr: ClosedJaxpr, scope: Scope) -> C
     return opened(jaxpr, [at for at, eqn in enumerate(jaxpr.eqns) if is_plain(eqn)])
 
 
+def with_solves_opened(jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
+    """Only where no gradient is taken outside: it would go through the solver."""
+    is_solve = lambda eqn: eqn.primitive.name == "custom_linear_solve" and not eqn.effects
+    return opened(jaxpr, [at for at, eqn in enumerate(jaxpr.eqns) if is_solve(eqn)])
+
+
 def opened(jaxpr: ClosedJaxpr, calls: list[int]) -> ClosedJaxpr:
     """With the last bodies of these equations in their places, and their custom rules gone."""
     if not calls:
@@ -35,8 +42,10 @@ def opened(jaxpr: ClosedJaxpr, calls: list[int]) -> ClosedJaxpr:
     edit = Edit(Graph(jaxpr))
     for at in calls:
         eqn, copies = jaxpr.eqns[at], list[JaxprEqn]()
-        body = bodies(eqn)[-1]
-        operands = eqn.invars[len(eqn.invars) - len(body.in_avals) :]
+        if own := bodies(eqn):
+            body, operands = own[-1], eqn.invars[len(eqn.invars) - len(own[-1].in_avals) :]
+        else:
+            body, operands = _jax.solver_of(eqn)
         results = copy_into(copies, body, operands, eqn)
         edit.add(copies, at)
         edit.remove([at])

@@ -23,7 +23,7 @@ from jaxfuse.analysis.sensitivity import Surroundings, is_backward
 from jaxfuse.analysis.shardings import Shardings
 from jaxfuse.analysis.ties import Ties
 from jaxfuse.analysis.zeros import Constants, find_constants
-from jaxfuse.context import Context, on_one_device, shardings_in, target_of
+from jaxfuse.context import Context, on_one_device, shardings_in
 from jaxfuse.cost.work import flops, total_flops
 from jaxfuse.ir import Graph, Scope, Site, descend, size
 from jaxfuse.transforms.actions import Action
@@ -61,7 +61,7 @@ class SkipRows(Action):
     name, hint, aim = "skipping masked rows", FORCE, "skipping"
 
     def apply(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
-        ready = prepared(jaxpr, target_of(context).compiler)
+        ready = prepared(jaxpr, context)
         shardings, whole = (
             functools.cache(lambda: shardings_in(context, ready)),
             total_flops(ready) or 1,

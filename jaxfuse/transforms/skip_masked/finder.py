@@ -112,7 +112,7 @@ class SkipFinder(Finder):
         return rows if self.forced else [*first, *rows]
 
     def _rows(self, jaxpr: ClosedJaxpr, context: Context, objective: Objective) -> list[Action]:
-        ready, found = prepared(jaxpr, objective.target.compiler), list[_Found]()
+        ready, found = prepared(jaxpr, context), list[_Found]()
         shardings = functools.cache(lambda: shardings_in(context, ready))
 
         place = functools.partial(Place, shardings=shardings, context=context)

@@ -6,6 +6,7 @@ dw = dot_general x.T g                          dw += dot_general x[tile].T (sof
 """
 
 import dataclasses
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr
@@ -43,8 +44,12 @@ class TileAlong(Action):
 
     name, hint, aim = TileRegions.name, TileRegions.hint, "memory"
 
+    def resized(self, sizes: Callable[[int], Iterable[int]], finer: int) -> Action:
+        cuts = (Cut(*each) for each in self.cuts)
+        return TileAlong(tuple(cut._replace(tiles=cut.tiles * finer) for cut in cuts))
+
     def apply(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
-        ready = prepared(jaxpr, target_of(context).compiler)
+        ready = prepared(jaxpr, context)
         shardings, cuts = shardings_in(context, ready), {c[0][:-1]: Cut(*c) for c in self.cuts}
 
         def tile(body: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:

@@ -13,7 +13,7 @@ from jaxfuse.cost.tiling import Preview
 from jaxfuse.ir import LOOPS, Form, Graph, Scope, form_of, walk
 from jaxfuse.ir.scopes import rewrite_bodies
 from jaxfuse.objective import Objective, first_of_the_best
-from jaxfuse.transforms.actions import Action, Finder
+from jaxfuse.transforms.actions import ASK_FOR_A_LIMIT, Action, Finder
 from jaxfuse.transforms.preparing import prepared
 from jaxfuse.transforms.tile_rows import Cut, TileAlong, obstacle_to
 from jaxfuse.transforms.tile_rows.candidates import Candidate, candidates
@@ -66,11 +66,12 @@ class TileFinder(Finder):
             whole = objective.estimate(jaxpr)
             share = target.seconds_to_hold(whole.timeline.gross_peak) / (whole.seconds or 1)
         if not (self.is_forced or share or self.untiled):  # Then tiles would only add work.
-            hint = "pass memory_limit= to fuse, or tiles= to TileRows"
-            context.declined("tiling would save memory, but may cost time here", hint=hint)
+            context.declined(
+                "tiling would save memory, but may cost time here", hint=ASK_FOR_A_LIMIT
+            )
         cuts = []
         if self.loops and (self.is_forced or share):
-            ready = prepared(jaxpr, target.compiler)
+            ready = prepared(jaxpr, context)
             own = dataclasses.replace(context, findings=[]) if self.untiled else context
             if cuts := self._cuts(ready, Scope(), shardings_in(own, ready), own, objective):
                 yield TileAlong(tuple(cuts))

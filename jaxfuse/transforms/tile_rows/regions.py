@@ -11,7 +11,7 @@ import functools
 import graphlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import jax
 from jax.extend.core import ClosedJaxpr, Var
@@ -30,6 +30,7 @@ from jaxfuse.ir import Graph, Scope, bodies, descend, inline_calls, size, walk
 from jaxfuse.ir.scopes import rewrite_bodies
 from jaxfuse.objective import Objective
 from jaxfuse.transforms.actions import Action, Finder, Forced, power_of_two
+from jaxfuse.transforms.preparing.calls import with_solves_opened
 from jaxfuse.transforms.preparing.masks import with_masks_inside
 from jaxfuse.transforms.preparing.products import with_small_left_factors
 from jaxfuse.transforms.preparing.twins import with_twins_merged
@@ -82,9 +83,14 @@ class TileRegions(Forced):
         larger = [but(tile_bytes=self.tile_bytes * 2**n) for n in range(_DOUBLINGS, 0, -1)]
         return [*fewer, [but(with_loops=False)], larger]
 
+    def resized(self, sizes: Callable[[int], Iterable[int]], finer: int) -> Action:
+        elements = dict.fromkeys(new for old in self.elements for new in sizes(old))
+        return TileRegions(tuple(elements), self.tile_bytes / finer, self.with_loops)
+
     def apply(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         for elements in self.elements:
-            ready = with_masks_inside(descend(jaxpr, with_twins_merged), elements / NEGLIGIBLE)
+            ready = jaxpr if context.nested else descend(jaxpr, with_solves_opened)
+            ready = with_masks_inside(descend(ready, with_twins_merged), elements / NEGLIGIBLE)
             shardings = shardings_in(context, ready)
             settings = self.tile_bytes, self.with_loops, target_of(context)
             tiler = _Tiler(elements, *settings, shardings, context)

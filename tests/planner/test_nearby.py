@@ -1,0 +1,33 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import assert_same, messages, normal
+
+import jaxfuse
+from jaxfuse.cost.compiled import peak_bytes
+
+LIMIT = 150_000
+W = normal(8, 8) / 3
+step = jax.grad(lambda w, x: jnp.sin(jax.nn.logsumexp(x @ w @ x.T, 0)).sum())
+
+
+@pytest.fixture(scope="module")
+def fused():
+    fused = jaxfuse.fuse(step, memory_limit=LIMIT, strict=True)
+    fused(W, normal(256, 8))
+    return fused
+
+
+@pytest.mark.parametrize(("rows", "is_near"), [(224, True), (301, True), (512, True), (32, False)])
+def test_a_new_length_starts_from_the_nearest_plan_and_keeps_the_limit(fused, rows, is_near):
+    x = normal(rows, 8)
+    assert_same(fused(W, x), jax.jit(step)(W, x))
+    assert peak_bytes(fused.lower(W, x).compile()) <= LIMIT
+    assert ("nearest shapes" in messages(fused, W, x, kind="applied")) == is_near
+
+
+def test_a_length_that_cannot_fit_still_raises():
+    fused = jaxfuse.fuse(lambda x: jnp.sin(x).cumsum(), memory_limit=5000)
+    fused(normal(400))
+    with pytest.raises(jaxfuse.MemoryLimitError):
+        fused(normal(800))
