@@ -65,19 +65,19 @@ def fine_tuned(lora, decorator, lengths):
     trainer.with_gen_model_input_fn(model_input)
     with mock.patch.object(nnx, "jit", decorator):
         step, _ = trainer.jit_train_and_eval_step(cache_nnx_graph=False)
-    seconds, losses = [], []
+    seconds, losses, calls = [], [], []
 
-    def watched(*args):
+    def watched(*args, **kwargs):
         start = time.perf_counter()
-        losses.append(jax.block_until_ready(result := step(*args))[0])
+        losses.append(jax.block_until_ready(result := step(*args, **kwargs))[0])
         seconds.append(time.perf_counter() - start)
+        calls.append(functools.partial(step.func.lower, *step.args, *args, **kwargs))
         return result
 
     watched.func = step.func
     trainer._jitted_train_step_fn = watched
     trainer.train([completions(length, seed) for seed, length in enumerate(lengths)])
-    lowered = step.func.lower(*step.args, completions(lengths[0], 0))
-    return seconds, losses, peak_bytes(lowered.compile())
+    return seconds, losses, peak_bytes(calls[0]().compile())
 
 
 def tunix(lora):

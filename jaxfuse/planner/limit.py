@@ -101,6 +101,8 @@ class Fitter:
             if not self._best_within(limit):
                 any(self._peak(each) <= limit for each in self._shrinker.smallest)
             self._guided(limit, MOST_COMPILATIONS)
+            if not self._best_within(limit) and len(self._tries) < MOST_COMPILATIONS:
+                self._try(self._usual)  # XLA may fuse what the estimate takes to be stored.
             for bound in limit, last_resort:
                 if best := self._best_within(bound):
                     return self._chosen(best, f"fits in {format_bytes(bound)}")

@@ -34,18 +34,22 @@ def obstacles(jaxpr: ClosedJaxpr, estimate: Estimate, findings: Sequence[Finding
             own := [var for var in examples[kind] if var in homes]
         ):
             continue
-        tie = next((f for f in findings if f.message.startswith(f"{kind} stays whole: ")), None)
         graph = Graph(homes[own[0]])
-        cause, eqn = _cause(graph, [var for var in own if var in graph.producer])
+        own = [var for var in own if var in graph.producer]
+        blocker = _blocker(graph, own)
+        cause, eqn = blocker or _lifetime(graph, own[0])
         line = user_line(eqn) or user_line(graph.eqns[graph.producer[own[0]]])
-        if tie:
+        ties = (each for each in findings if each.message.startswith(f"{kind} stays whole: "))
+        if not blocker and (tie := next(ties, None)):
             cause, line = tie.message.partition(": ")[2], tie.line
         yield f"{kind}, {format_bytes(weight)} in all: {cause}"
         if line:
             yield f"  {describe_line(line)}"
 
 
-def _cause(graph: Graph, values: Sequence[Var]) -> tuple[str, JaxprEqn]:
+def _blocker(graph: Graph, values: Sequence[Var]) -> tuple[str, JaxprEqn] | None:
+    """What can't make or read a tile of one of these, or of what light work turns them into."""
+
     def touching(var: Var) -> list[JaxprEqn]:
         return [graph.eqns[at] for at in (*graph.producers([var]), *graph.consumers(var))]
 
@@ -58,8 +62,12 @@ def _cause(graph: Graph, values: Sequence[Var]) -> tuple[str, JaxprEqn]:
         for eqn in touching(var):
             if cause := _why_whole(eqn, var):
                 return cause, eqn
-    maker = graph.eqns[graph.producer[values[0]]]
-    if not (readers := graph.consumers(values[0])):
+    return None
+
+
+def _lifetime(graph: Graph, var: Var) -> tuple[str, JaxprEqn]:
+    maker = graph.eqns[graph.producer[var]]
+    if not (readers := graph.consumers(var)):
         return f"{maker.primitive.name} makes it for a loop or a call to hand on", maker
     last = graph.eqns[readers[-1]]
     return (
