@@ -88,3 +88,11 @@ def test_a_shuffle_is_gathered_a_minibatch_at_a_time(name):
     args = normal(8, 2), normal(20, 8), jnp.arange(12) * 7 % 20 - 1
     [(gather, scope)] = equations(matches_jit(epoch, *args, passes=ALWAYS), *args, name="gather")
     assert scope.within("scan") and gather.outvars[0].aval.size == 4 * 8
+
+
+def test_a_gather_whose_indices_are_empty_stays():
+    def fun(data, ids):
+        rows = lax.gather(data, ids, lax.GatherDimensionNumbers((1,), (0,), ()), (1, 8))
+        return lax.scan(lambda total, row: (total + row.sum(), None), 0.0, rows)[0]
+
+    matches_jit(fun, normal(5, 8), jnp.zeros((3, 0), int), passes=ALWAYS)

@@ -15,7 +15,7 @@ from jaxfuse.analysis.axes import AxisWalk
 from jaxfuse.analysis.tile_loops import TileLoop
 from jaxfuse.arguments import format_bytes
 from jaxfuse.context import Context
-from jaxfuse.ir import Graph, is_array, is_inexact, nbytes, primitives, variables
+from jaxfuse.ir import Graph, is_array, is_inexact, nbytes, primitives, size, variables
 from jaxfuse.ir.axis_rules import AxisRule
 from jaxfuse.ir.loops import Loop
 from jaxfuse.transforms.splicing import Edit
@@ -56,7 +56,7 @@ def _making(graph: Graph, stack: Var, loops: dict[int, Loop], nested: bool) -> T
         if name == "gather":
             # An outer gradient would add a whole table to the table's on each trip.
             pays = _WIDE * nbytes(eqn.invars[1]) <= nbytes(var) and not (nested and is_inexact(var))
-            is_by_row = part is None and isinstance(eqn.invars[1], Var)
+            is_by_row = part is None and isinstance(eqn.invars[1], Var) and size(eqn.invars[1])
             return (
                 TileLoop.of(graph, walk.count, rules, outputs=[stack])
                 if pays and is_by_row
