@@ -86,6 +86,14 @@ def test_zeros_that_the_program_wrote_still_make_nans():
     assert jnp.isnan(matches_jit(fun, *PAIR, passes=ALWAYS)(*PAIR)[0]).all()
 
 
+def test_a_row_that_is_dropped_makes_no_nan_of_an_inf():
+    step = jax.grad(lambda a, b: (a @ b.T)[jnp.array([N - 1, N])].sum(), (0, 1))
+    args = [each.at[-1, 0].set(jnp.inf) for each in PAIR]
+    fused = jaxfuse.fuse(step, passes=ALWAYS, strict=True)
+    assert_same(*(jax.tree.map(jnp.isinf, each(*args)) for each in (fused, jax.jit(step))))
+    assert largest(fused, *args) < N * N
+
+
 W, X = normal(N, N) / 5, normal(2, N)
 CHAINS = {
     "a chain": lambda a, b: a @ b.T @ W @ X.T,

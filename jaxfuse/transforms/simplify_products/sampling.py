@@ -12,7 +12,7 @@ from jaxfuse import _jax
 from jaxfuse._jax import Atom
 from jaxfuse._jax.casts import cast_like
 from jaxfuse.analysis.picks import Indexed, Pick, indexed
-from jaxfuse.ir import Family, rule_for
+from jaxfuse.ir import Family, rule_for, variables
 from jaxfuse.transforms.simplify_products.entries import ByEntry, Entries
 from jaxfuse.transforms.simplify_products.indexing import (
     Sources,
@@ -42,6 +42,8 @@ class _Sampler:
         self._samples: dict[tuple[Var, Pick], Atom] = {}
         # Where entries fall on one place, these are its terms, and no samples of it.
         self._terms: dict[Var, Atom] = {}
+        # Terms that come of a scatter that drops what is out of range, with its pick.
+        self._dropping: dict[Var, Pick] = {}
 
     def sample(self, index: int) -> None:
         eqn = self._eqns[index]
@@ -63,12 +65,14 @@ class _Sampler:
                 else self._entries(index, x, p)
                 for x, p in zip(eqn.invars, step.operands)
             ]
-            pick, terms = step.result, self._run(index, step, operands)
+            pick, terms = step.result, self._run_on_terms(index, step, operands)
         elif (kept := plan.sources[index][1]) is not None:
             terms = self._entries(index, kept, pick := plan.sources[index][0])
         else:
             pick = plan.sources[index][0]
             terms = self._emit(index, pick, lambda *args: _as_terms(eqn, pick, *args), eqn.invars)
+            if (view := indexed(eqn)) and view.outside == "drop":
+                self._dropping[eqn.outvars[0]] = pick
         self._terms[eqn.outvars[0]], shape = terms, eqn.outvars[0].aval.shape
         self._supply(index, pick, lambda sources, own: place(own, pick, shape, sources), [terms])
 
@@ -82,6 +86,25 @@ class _Sampler:
     def _run(self, index: int, step: ByEntry, operands: Sequence[Atom]) -> Atom:
         fun = lambda _, *args: _on_entries(self._eqns[index], step, args)
         return self._emit(index, Pick(0, ()), fun, operands)
+
+    def _run_on_terms(self, index: int, step: ByEntry, operands: Sequence[Atom]) -> Atom:
+        """`jit` never multiplied a dropped term, so its zero must not make a NaN of an Inf."""
+        eqn, rule = self._eqns[index], rule_for(self._eqns[index])
+        held = (x for x in variables(eqn.invars) if x in self._plan.held)
+        pick, *others = {self._dropping.get(x) for x in held}
+        if others or not pick:
+            return self._run(index, step, operands)
+        self._dropping[eqn.outvars[0]] = pick
+        if not (rule.bilinear or rule.divides):
+            return self._run(index, step, operands)
+
+        def masked(atom: Atom) -> Atom:
+            fun = lambda sources, own: where_rows(are_in_range(pick.columns, sources), own, 0)
+            return self._emit(index, pick, fun, [atom])
+
+        if step.result.axes:
+            return masked(self._run(index, step, operands))
+        return self._run(index, step, [*map(masked, operands)])
 
     def _supply(
         self, index: int, pick: Pick, fun: Callable[..., Any], given: Sequence[Atom]
