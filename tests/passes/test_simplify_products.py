@@ -132,6 +132,11 @@ def test_a_gradient_taken_outside():
         assert largest(jax.jit(fused), *PAIR) < N * N
 
 
+def test_a_gradient_taken_outside_drops_rows_that_are_out_of_range():
+    fused = jaxfuse.fuse(fun := lambda a, b: (a @ b.T)[IDS], passes=ALWAYS, strict=True)
+    assert_same(*(with_gradient(each)(*PAIR) for each in (fused, fun)))
+
+
 @pytest.mark.parametrize("fun", [lambda a, b: jnp.diag(a @ b.T), lambda a, b: a @ b.T @ b[:, 0]])
 def test_each_device_of_a_shard_map(fun, mesh):
     grads = lambda *args: with_gradient(fun)(*args)[1]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from jax.extend.core import JaxprEqn, Var
+from jax.lax import GatherScatterMode
 
 from jaxfuse._jax import Atom
 from jaxfuse.analysis import picks, sensitivity
@@ -77,13 +78,19 @@ class Entries:
         if held and (step := self._linear_step(eqn, held)):
             self.sparse[index] = step
             self.held.update({eqn.outvars[0]: step.result} if step.result.axes else {})
-        elif (pick := picks.read_by(graph, eqn)) and is_unsharded(eqn):
+        elif (pick := picks.read_by(graph, eqn)) and self._may_pick(eqn, pick):
             self.readers[index] = pick
         else:
             pick, kept = picks.kept_by_diagonal(graph, eqn) or (picks.placed_by(graph, eqn), None)
             is_few = pick and pick.share(eqn.outvars[0]) <= _FEW
-            if pick and is_few and is_unsharded(eqn) and is_wide_float(eqn.outvars[0]):
+            if pick and is_few and self._may_pick(eqn, pick) and is_wide_float(eqn.outvars[0]):
                 self.sources[index], self.held[eqn.outvars[0]] = (pick, kept), pick
+
+    def _may_pick(self, eqn: JaxprEqn, pick: Pick) -> bool:
+        """Where bounds are only promised, a gather clips an index and its transpose drops it."""
+        is_promised = eqn.params.get("mode") is GatherScatterMode.PROMISE_IN_BOUNDS
+        may_differ = self._ties.surroundings.nested and is_promised and pick.sources
+        return is_unsharded(eqn) and not may_differ
 
     def _linear_step(self, eqn: JaxprEqn, held: Sequence[int]) -> ByEntry | None:
         rule, name, first = rule_for(eqn), eqn.primitive.name, eqn.invars[held[0]]
