@@ -40,7 +40,9 @@ def completions(length, seed):
 
     tokens = np.random.default_rng(seed).integers(1, 150_000, (BATCH, length), dtype=np.int32)
     mask = np.broadcast_to(np.arange(length) >= length // 2, tokens.shape)
-    return peft_trainer.TrainingInput(input_tokens=jnp.asarray(tokens), input_mask=jnp.asarray(mask))
+    return peft_trainer.TrainingInput(
+        input_tokens=jnp.asarray(tokens), input_mask=jnp.asarray(mask)
+    )
 
 
 def model_input(batch):
@@ -114,11 +116,18 @@ def trainer_rejax():
     sizes = {"num_envs": 256, "num_steps": 128, "num_minibatches": 16, "num_epochs": 2}
     network = {"hidden_layer_sizes": (256, 256)}
     algorithm = PPO.create(
-        env="Breakout-MinAtar", total_timesteps=32768, eval_freq=32768, agent_kwargs=network, **sizes
+        env="Breakout-MinAtar",
+        total_timesteps=32768,
+        eval_freq=32768,
+        agent_kwargs=network,
+        **sizes,
     )
     train = lambda key: algorithm.train(key)[0].actor_ts.params
     key = jax.random.key(0)
-    steps = [wrap(train).lower(key).compile() for wrap in (jax.jit, functools.partial(jaxfuse.fuse, strict=True))]
+    steps = [
+        wrap(train).lower(key).compile()
+        for wrap in (jax.jit, functools.partial(jaxfuse.fuse, strict=True))
+    ]
     differs = int(bool(first_difference(*(each(key) for each in steps))))
     yield Result("weights that differ", 0, differs, differs, "<= 0")
     yield compared("peak MiB", *(peak_bytes(each) / MIB for each in steps), AS_SMALL)
