@@ -1,6 +1,7 @@
 """Writes reference.md from the docstrings: `python docs/make_reference.py`."""
 
 import inspect
+import re
 from pathlib import Path
 
 import jaxfuse
@@ -20,7 +21,8 @@ def signature(name, member):
 
 
 def entry(name, member):
-    blocks = [f"{signature(name, member)}\n\n{inspect.getdoc(member)}"]
+    summary = re.split(r"\n\n(?:Example|Notes):", inspect.getdoc(member))[0]
+    blocks = [f"{signature(name, member)}\n\n{summary}"]
     if member in (jaxfuse.Report, jaxfuse.Context, jaxfuse.Pass):
         methods = [(k, v) for k, v in vars(member).items() if callable(v) and k[0] != "_"]
         blocks += [f".{signature(k, v)}\n\n{inspect.getdoc(v)}" for k, v in methods]
@@ -31,7 +33,7 @@ def render():
     members = {name: getattr(jaxfuse, name) for name in jaxfuse.__all__}
     members |= {f"flax.{name}": getattr(jaxfuse.flax, name) for name in jaxfuse.flax.__all__}
     ordered = sorted(members, key=lambda name: (name != "fuse", name[0].isupper(), name))
-    head = "# Reference\n\nAll public names. `python docs/make_reference.py` writes this page."
+    head = "# Reference\n\nAll public names. `help(...)` on each adds examples and limits."
     return "\n\n".join([head, *(entry(name, members[name]) for name in ordered)]) + "\n"
 
 

@@ -161,6 +161,18 @@ def fuse(
     Returns:
         A function with `.trace`, `.lower`, `.eval_shape` and `.clear_cache` as on `jax.jit`, and
         `.explain`, which takes the same arguments and returns a `Report`.
+
+    Notes:
+        In finding the state, the largest match wins. Beside other state, a bare array counts only if the
+        result is an update of it: added to, scaled, selected, written into, or for a key split.
+
+        On one device each donated leaf gets its own buffer back. On several, and in steps with effects, XLA
+        pairs equal shapes in order. So a step with effects keeps a leaf whose type is returned both on the
+        host and on the device, unless all shardings are stated.
+
+        After a signature's first call on one device, XLA is left to find two donated arrays on one buffer, or
+        one that the step also closes over. It logs an error, and the call is repeated with a copy. What
+        `.lower(...).compile()` returns is JAX's own, and copies nothing.
     """
     chosen = _checked_passes(passes)
     check_choice("donate", donate, False, True, "all")

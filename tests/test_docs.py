@@ -20,26 +20,12 @@ def examples(page):
 # For each page, what must have rewritten its examples.
 APPLIED = {
     "README.md": {"donate", "SkipMasked", "TileRows"},
-    "attention.md": {"FuseAttention", "SkipMasked"},
-    "batch-repeats.md": {"BatchRepeats"},
-    "fold-scatters.md": {"FoldScatters"},
-    "out-of-memory.md": {"donate", "memory_limit"},
-    "sink-into-loops.md": {"SinkIntoLoops"},
-    "chain-updates.md": {"donate", "ChainUpdates"},
-    "coalesce-collectives.md": {"CoalesceCollectives"},
-    "conditional-block.md": set(),  # It runs under `jax.jit`, and asserts on its gradients.
-    "donation.md": {"donate"},
     "flax.md": {"donate"},
-    "fuse-elementwise.md": {"donate", "FuseElementwise"},
     "getting-started.md": {"donate", "TileRows"},
-    "memory-limit.md": {"memory_limit"},
-    "release-buffers.md": {"ReleaseBuffers"},
-    "report.md": {"TileRows"},
-    "safe-where.md": {"SafeWhere"},
-    "select-to-cond.md": {"SelectToCond"},
-    "skip-masked.md": {"SkipMasked"},
-    "tile-rows.md": {"TileRows"},
-    "writing-a-pass.md": {"SquareByProduct"},
+    "memory.md": {"donate", "memory_limit"},
+    "passes.md": {"SkipMasked", "SquareByProduct"},
+    "recipes.md": {"donate", "memory_limit", "SimplifyProducts"},
+    "speed.md": {"memory_limit"},
 }
 
 
@@ -84,10 +70,18 @@ def test_docstring_examples_run(name):
 
 def test_links_lead_to_files():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8"))
+        for name, anchor in links:
+            target = page.parent / (name or page.name)
+            assert target.exists(), f"{page.name} links to {name}"
+            headings = re.findall("^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
+            assert anchor in [each.lower().replace(" ", "-") for each in headings], page.name
 
 
 def test_the_reference_is_current():
     script = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))
     assert script["PAGE"].read_text(encoding="utf-8") == script["render"]()
+
+
+def test_the_manual_is_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 11_000

@@ -50,10 +50,9 @@ def layer(w, x):
 
 def test_exports_only_the_documented_names():
     expected = """BatchRepeats ChainUpdates CoalesceCollectives Context FoldScatters FuseAttention
-        FuseElementwise
-        JaxfuseError JaxfuseWarning MemoryLimitError Pass ReleaseBuffers Report SafeWhere SelectToCond
-        SinkIntoLoops SkipMasked TileRows conditional_block default_passes filter_fuse fuse
-        offline_devices tune"""
+        FuseElementwise JaxfuseError JaxfuseWarning MemoryLimitError Pass ReleaseBuffers Report
+        SafeWhere SelectToCond SimplifyProducts SinkIntoLoops SkipMasked TileRows conditional_block
+        default_passes filter_fuse fuse offline_devices tune"""
     assert sorted(jaxfuse.__all__) == expected.split()
 
 

@@ -37,6 +37,31 @@ def conditional_block(
         >>> root = lambda x: conditional_block(x > 0, jnp.sqrt, x)
         >>> float(jax.grad(root)(4.0)), float(jax.grad(root)(-4.0))
         (0.25, 0.0)
+
+    Notes:
+        Effects in the body happen once, and only if it is taken. Blocks nest, and give what `lax.cond` gives
+        under `grad`, `jvp`, `vmap`, `scan`, `checkpoint`, `shard_map`, `checkify` and `export`. Custom rules
+        in the body are traced with it, even if no gradient is taken.
+
+        With a batched predicate both sides run on every row, and the side not taken gives no NaN gradient.
+        The backward pass makes a gradient of the weights for each row before it sums them. If the body holds
+        a custom VJP, the forward pass copies the weights too.
+
+        A predicate may differ between the devices of a `shard_map`. A body may communicate if the mesh has
+        axes that aren't manual, or if it holds a collective, or a custom VJP of a shared value that isn't
+        provably linear. Such a body:
+
+        - is skipped as usual if the predicate is typed not to vary, in a checked `shard_map` of one axis;
+        - raises `ValueError` if the predicate is typed to vary over the axis of a collective in it, or if it
+          uses a shared ref of floats;
+        - otherwise runs on all devices if any takes it, for one `pmax`. Its gradient is then that of
+          `jnp.where`, so a NaN can leak. An effect and a collective in one loop or call raise there.
+
+        A body with effects, callbacks, kernels or unknown primitives is a plain `lax.cond`, and is never
+        recomputed. With a batched predicate it copies weights and keys for each row, and JAX refuses refs.
+
+        A block in a loop in a checked `shard_map`, under `vmap(..., spmd_axis_name=...)`, can raise about
+        varying axes if its predicate isn't batched. Pass `check_vma=False`.
     """
     if not callable(body):
         raise TypeError(f"body must be callable, got {type(body).__name__}")

@@ -133,6 +133,7 @@ class Target:
 
 # Two AMD EPYC cores, as `python -m benchmarks cpu_target` measures them, rounded. Only the ratios
 # decide anything. The link is Gloo between two processes, from the `two_processes` benchmark.
+# Two AMD EPYC cores, rounded. `python -m benchmarks cpu_target` and `benchmarks.prices` measure yours.
 CPU = Target(
     name="CPU",
     platform="cpu",
@@ -214,7 +215,11 @@ def _gpu(name: str, memory_bytes: int, gb: tuple[float, ...], tera: tuple[float,
     )
 
 
-# The SXM boards. docs/planner.md has each figure's source.
+# The SXM boards. Sizes are XLA's own, but the H200's is what real cards report. TF32 is taken as half of 16
+# bits, and 64 bits as plain float32. `python -m benchmarks gpu costs prices` measures what is guessed.
+# Bandwidths: https://acecloud.ai/blog/nvidia-b200-vs-h200-h100-a100
+# The A100's and B200's rates: https://hmc-tech.com/gpus/nvidia-a100-sxm-vs-nvidia-b200
+# The H100's and H200's rates: https://github.com/jax-ml/scaling-book/blob/main/gpus.md
 A100 = _gpu("A100", 85_100_068_864, (2039, 300, 32), (312, 312, 156, 19.5, 19.5))
 H100 = _gpu("H100", 84_942_979_072, (3350, 450, 64), (1979, 989, 495, 67, 67))
 H200 = _gpu("H200", 150_109_880_320, (4800, 450, 64), (1979, 989, 495, 67, 67))

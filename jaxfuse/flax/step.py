@@ -183,6 +183,19 @@ def train_step(fun: Callable[..., Any] | None = None, /, **fuse_options: Any) ->
 
     Returns:
         A function with `.explain`, `.trace`, `.lower` and the rest, as from `fuse`.
+
+    Notes:
+        A sharding for an NNX object is one sharding, an `nnx.StateSharding`, an `nnx.prefix`, or the object
+        with a sharding for each leaf. As under `nnx.jit`, a change inside an arbitrary object that a module
+        holds isn't seen: assign a new object.
+
+        The step remembers its arguments' Variables, and walks the graph again only after a change. It walks
+        on every call if the step returns NNX objects or changes more than the values of Variables, if a
+        module holds an array outside a Variable or a Variable holds a ref, or if the only NNX arguments are
+        bare Variables or modules that their own children refer to.
+
+        In a linen state, a Python number that the step returns with a fixed dtype, such as the scale of a
+        `DynamicScale`, has that dtype from the first call on.
     """
     if fun is None:
         return lambda fun: TrainStep(fun, fuse_options)

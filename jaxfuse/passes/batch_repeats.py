@@ -19,6 +19,20 @@ class BatchRepeats(WithPolicy):
     Args:
         policy: `"profitable"` batches where launches cost more than stacking, as many as the
             step's peak allows. `"always"` batches all of them.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxfuse
+        >>> update = lambda leaves: [1.5 * x - 0.5 * x @ x.T @ x for x in leaves]
+        >>> step = jaxfuse.fuse(update, passes=[BatchRepeats("always")])
+        >>> "run 6 at a time" in str(step.explain([jnp.eye(16)] * 6))
+        True
+
+    Notes:
+        - Pieces are equal if their equations, shapes and shardings are. Their constants may differ.
+        - Stacks are copies, so by default a batch must fit under the step's peak, plus a thousandth of
+          the card where that buys a tenth of the time. On a CPU a batch is no faster.
+        - Factorizations stay apart, since a batch may take another algorithm and give other signs. So do
+          random draws, effects, collectives, `cond`s on different predicates, and nested `while`s.
     """
 
     is_quick = False

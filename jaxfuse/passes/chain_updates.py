@@ -25,6 +25,30 @@ class ChainUpdates(BuiltIn):
             reader left. For stacked layers that is inside the backward `scan`, in place.
             `"after_backward"` holds all updates until the backward pass is complete, and then runs
             them one after another. `"auto"` moves updates into a backward `scan` where that pays.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxfuse
+        >>> layer = lambda x, w: (jnp.tanh(x @ w), None)
+        >>> loss = lambda p, x: jax.lax.scan(layer, x, p["w"])[0].sum()
+        >>> sgd = lambda p, x: {"w": p["w"] - 0.1 * jax.grad(loss)(p, x)["w"]}
+        >>> step = jaxfuse.fuse(sgd, donate=True, passes=[ChainUpdates("early")])
+        >>> report = step.explain({"w": jnp.ones((8, 64, 64))}, jnp.ones((4, 64)))
+        >>> "run inside the backward loop" in str(report)
+        True
+
+    Notes:
+        - It works for `lax.scan`, `nn.scan` and `nnx.scan`, with or without `remat`, on any stacking
+          axis, and for any optimizer that treats each layer on its own. `"auto"` needs donated state.
+        - A norm that is only logged is summed as the loop goes. Residuals that are cheap functions of
+          others are recomputed in the loop. Updates that depend on each other move as one unit.
+        - It is blocked by clipping by the global norm, a check that all gradients are finite, an update
+          that mixes layers (a trust ratio, Adafactor's clipping), a collective on the stacked gradient,
+          layers split over devices, an `unreduced` gradient, an update under `auto_axes` or
+          `explicit_axes`, and a stack that is also read outside the loop. The report names the blocker.
+        - For separate leaves both forced orders can raise memory over XLA's own, and XLA:CPU drops
+          barriers before it schedules. Check with `explain`.
+        - Before JAX 0.12, XLA:CPU copies the stacks on every trip, so there `"auto"` declines.
+        - The backward pass is recognised by the names that `jax.grad` leaves. A hand-written one isn't.
     """
 
     order: Literal["auto", "early", "after_backward"] = "auto"

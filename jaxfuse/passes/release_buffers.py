@@ -23,6 +23,21 @@ class ReleaseBuffers(WithPolicy):
             estimated to pay. `"always"` asks for it regardless. On any platform it
             also finishes one branch of the program before the next, and holds XLA to that with
             barriers.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxfuse
+        >>> def total(x, weights):
+        ...     wide = [jnp.tanh(x @ w) for w in weights]
+        ...     return sum((h @ h.T @ x).sum() for h in wide)
+        >>> step = jaxfuse.fuse(total, passes=[ReleaseBuffers("always")])
+        >>> "2 barriers" in str(step.explain(jnp.ones((256, 4)), [jnp.ones((4, 256))] * 3))
+        True
+
+    Notes:
+        - That scheduler finishes one output at a time. Gradients die early, but residuals live long, so
+          with `remat` it can need twice the usual memory. `"always"` doesn't check.
+        - Barriers split fusions and add launches.
+        - Your own `compiler_options` win. Under another transformation, the outermost `jit` chooses.
     """
 
     def find(self, jaxpr: ClosedJaxpr, context: Context, objective: Objective) -> Iterable[Action]:

@@ -22,6 +22,20 @@ class SimplifyProducts(WithPolicy):
     Args:
         policy: `"profitable"` acts where that is estimated to save time. `"always"` acts wherever
             it is exact and saves any work.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxfuse
+        >>> step = jaxfuse.fuse(lambda a, b: jnp.diag(a @ b))
+        >>> figures = step.explain(jnp.ones((2048, 64)), jnp.ones((64, 2048))).to_dict()
+        >>> figures["fuse"]["flops"] < figures["jit"]["flops"] / 100
+        True
+
+    Notes:
+        - It uses linear identities alone, at no lower precision than was written, and never expands a
+          square. Chains in `float16` stay as they are, since another order may overflow.
+        - Scalar factors are applied last, so a product within that factor of the type's largest value can
+          overflow.
+        - Rows picked by indices that are only known at run time are left under an outer transformation.
     """
 
     is_quick = False

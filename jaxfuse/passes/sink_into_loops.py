@@ -19,6 +19,22 @@ class SinkIntoLoops(WithPolicy):
     Args:
         policy: `"profitable"` moves work where that is estimated to save time or memory. `"always"`
             moves it wherever that is legal.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxfuse
+        >>> layer = lambda x, w: (jnp.tanh(x @ w), None)
+        >>> loss = lambda stack, x: jax.lax.scan(layer, x, stack.astype(jnp.bfloat16))[0].sum()
+        >>> step = jaxfuse.fuse(jax.grad(loss), passes=[SinkIntoLoops("always")])
+        >>> report = step.explain(jnp.ones((8, 64, 64)), jnp.ones((4, 64), jnp.bfloat16))
+        >>> "a slice at a time" in str(report)
+        True
+
+    Notes:
+        - Mixed precision casts a whole stack of layers, `nnx.scan` with `nnx.remat` stacks the weights a
+          second time, and shuffling copies a rollout. None of those copies is made.
+        - Work stays outside if anything but such loops reads its result.
+        - A `reduce_precision` that rounds nothing keeps XLA from hoisting a cast back out and, unlike a
+          barrier, still fuses. XLA may still hoist the cast of an integer or 8-bit stack.
     """
 
     def find(self, jaxpr: ClosedJaxpr, context: Context, objective: Objective) -> Iterable[Action]:

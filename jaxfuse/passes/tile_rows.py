@@ -25,6 +25,35 @@ class TileRows(BuiltIn):
     Args:
         tiles: How many tiles, on each device. `None` tiles where that is estimated to cost no
             time, which is on a CPU.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxfuse
+        >>> loss = lambda w, x: jax.nn.logsumexp(x @ w, -1).mean()
+        >>> step = jaxfuse.fuse(jax.grad(loss), passes=[TileRows(4)])
+        >>> "in 4 tiles" in str(step.explain(jnp.ones((16, 512)), jnp.ones((256, 16))))
+        True
+
+    Notes:
+        It follows each axis of the largest buffers, into `scan`, `cond` and `checkpoint` too. A tile loop
+        holds the equations that the axis passes unmixed: the loss head or the whole pass, along the batch or
+        the sequence. Rows left over form one more tile, which lengthens compilation. Random bits are drawn
+        outside the loop, so dropout's masks are `jit`'s.
+
+        With `None` it acts where the temporaries pass 128 MiB, outside loops of unknown length. It then
+        also makes the largest values that are left in tiles that fit the cache, as a `memory_limit` does.
+
+        - Batch statistics, a contrastive loss, a sort along the rows, an effect, a collective or an unknown
+          primitive ends a tile loop, and the report names it. So does a sum over the rows in `float16` or
+          less inside a `scan`, `cond` or `checkpoint`, where a tile's share may overflow.
+        - A loss that isn't linear in a sum over the rows, such as `sqrt(mean(...))`, makes the backward
+          pass wait for all of them.
+        - On several devices the axis must itself be sharded, and each device tiles its own rows inside a
+          `shard_map`. All weights are gathered before the loop, and gradients reduced after it, which can
+          raise the peak with tensor-parallel weights. A result with no stated sharding may get another
+          than under `jit`. A body that holds a `while`, a linear solve, a `shard_map`, a `device_put` or
+          a `jit` with shardings is declined, and `unreduced` values stay outside.
+        - An outer `grad` is right, but stores every tile. Under any outer transformation a loop that holds
+          a custom VJP is declined, and so is one in a checked `shard_map` with an axis that splits nothing.
     """
 
     tiles: int | None = None

@@ -1,4 +1,9 @@
-"""Plans on disk, beside JAX's persistent compilation cache. It is a cache, and not a format."""
+"""Plans on disk, beside JAX's persistent compilation cache. It is a cache, and not a format.
+
+The key covers the traced program, the devices, the options, and the versions of JAX and jaxfuse. Each
+action proves again that it is legal, so no entry can change a result. `explain` searches anew, to say
+what was declined.
+"""
 
 import contextlib
 import dataclasses

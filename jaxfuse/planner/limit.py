@@ -30,6 +30,8 @@ _TRAFFIC = 1.1
 _NEAR_EQUAL = 1.02
 # A plan that may fit too is worth a compilation if it takes this part of the time or the FLOPs.
 _FASTER = 0.96
+# Under "least", a plan that costs so many times what another is estimated to is compared with it.
+_WORSE = 2
 _PROGRESS_AFTER_SECONDS = 5
 
 Compile = Callable[[Rewritten], jax.stages.Compiled | Refusal]
@@ -111,10 +113,7 @@ class Fitter:
     def least(self) -> Fit:
         """The lowest peak that is worth its time, and among near equals the fastest."""
         with self._showing("in as little as it can"):
-            smallest = self._shrinker.smallest[0]
-            if (enough := self._shrinker.worthwhile(smallest)) != smallest and isinstance(
-                self._try(enough), Measured
-            ):
+            if enough := self._short_of(self._shrinker.smallest[0]):
                 return self._chosen(enough, "is the least that is worth its time")
             if isinstance(least := (missed := self._missed()).compiled, Refusal):
                 return missed
@@ -124,6 +123,17 @@ class Fitter:
                 self._try(eased)
             self._guided(limit, MOST_COMPILATIONS)
             return self._chosen(self._best_within(limit) or eased, "is the least in reach")
+
+    def _short_of(self, smallest: Settings) -> Settings | None:
+        """A plan beyond which less memory isn't worth its time, unless that is the smallest."""
+        shrinker, best = self._shrinker, None
+        measured = lambda each: shrinker.cost(each, self._peak(each))
+        for each in shrinker.worthwhile(smallest)[: MOST_COMPILATIONS - _FINALISTS]:
+            # The runner-up is compiled only if the first turns out larger than it was estimated.
+            if each == smallest or (best and measured(best) <= _WORSE * shrinker.cost(each)):
+                break
+            best = min(best or each, each, key=measured)
+        return best if best and isinstance(self._result(best), Measured) else None
 
     def _showing(self, goal: str) -> tqdm:
         title = f"jaxfuse: fitting the step {goal}"

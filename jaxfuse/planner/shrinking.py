@@ -82,17 +82,23 @@ class Shrinker:
         rank = lambda each: self.seconds(each) * self.size(each) ** _WEIGHT_OF_SIZE
         return [first, *sorted(others, key=rank)[:1]]
 
-    def worthwhile(self, smallest: Settings) -> Settings:
-        """The plan from which a further tenth of the peak would double the time."""
-        rank = lambda s: self.seconds(s) * self.estimate(s).peak_bytes ** _WEIGHT_OF_SIZE
-        best, is_slow = smallest, self.seconds(smallest) > 2 * self.seconds(self.usual)
-        for aim in self._ladder(smallest) if is_slow else ():
+    def cost(self, settings: Settings, peak: float | None = None) -> float:
+        """Time and peak as one figure, in which a tenth of the peak is worth twice the time."""
+        peak = self.estimate(settings).peak_bytes if peak is None else peak
+        return self.seconds(settings) * peak**_WEIGHT_OF_SIZE
+
+    def worthwhile(self, smallest: Settings) -> list[Settings]:
+        """Plans from the smallest on, the least costly first."""
+        if self.seconds(smallest) <= 2 * self.seconds(self.usual):
+            return [smallest]
+        found = [smallest, self.usual]
+        for aim in self._ladder(smallest):
             # Even at the usual speed, no larger plan would be better.
             peak = self.estimate(smallest).held_bytes + (self.size(smallest) + aim) / 2
-            if self.seconds(self.usual) * peak**_WEIGHT_OF_SIZE >= rank(best):
+            if self.cost(self.usual, peak) >= min(map(self.cost, found)):
                 break
-            best = min(best, self.eased(smallest, aim), self.fastest(aim) or best, key=rank)
-        return min(best, self.usual, key=rank) if is_slow else best
+            found += filter(None, [self.eased(smallest, aim), self.fastest(aim)])
+        return sorted(dict.fromkeys(found), key=self.cost)
 
     def smallest_in(self, seconds: float, slower: Settings) -> Settings:
         """A plan that takes no longer than this, and not much more memory than it must."""

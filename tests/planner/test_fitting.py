@@ -82,7 +82,7 @@ def test_the_error_carries_the_least_peak_and_the_report_through_a_pickle():
     assert (said(error, "{}  state"), said(error, "{}  batch")) == (ARGS[0].nbytes, ARGS[1].nbytes)
     assert said(error, "floor of {}") == 2 * ARGS[0].nbytes + ARGS[1].nbytes
     least = matches_jit(step, *ARGS, passes=None, memory_limit=" Least")
-    assert error.least_peak <= peak_bytes(least.lower(*ARGS).compile()) <= 1.02 * error.least_peak
+    assert error.least_peak <= peak_bytes(least.lower(*ARGS).compile()) <= 1.2 * error.least_peak
 
 
 def test_each_hint_lowers_the_floor_by_what_it_says(mesh):
@@ -163,7 +163,7 @@ def test_a_step_may_go_beyond_the_pool_but_is_fitted_into_it(allocator, device_o
     assert peak_under() == usual > 0.75 * card >= peak_under(memory_limit="auto")
     card_of(card := int(1.03 * usual))  # That would leave too little for CUDA.
     assert peak_under() <= 0.75 * card
-    card_of(card := int(1.15 * peak_under(memory_limit="least")))
+    card_of(card := int(1.15 * failure(*ARGS).least_peak))
     assert 0.75 * card < peak_under(memory_limit="auto") <= 0.95 * card
 
 

@@ -75,7 +75,7 @@ def test_a_missed_limit_names_the_value_the_equation_and_the_line(layer, cause):
 
 def test_pmap_code_takes_a_limit():
     def step(w, x):
-        grads = jax.grad(lambda w: jax.nn.logsumexp(jnp.sin(x @ w), 1).mean())(w)
+        grads = jax.grad(lambda w: jnp.tanh(jnp.sin(x @ w) @ w.T / 16).mean())(w)
         return w - 0.1 * lax.pmean(grads, "batch")
 
     # As `flax.jax_utils.replicate` and another `pmap` leave them, on a mesh with other names.

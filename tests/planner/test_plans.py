@@ -110,19 +110,26 @@ class SumsFirst(WithPolicy):
         return self.variants()
 
 
+# `SimplifyProducts` would do the same.
+WITH_THE_NEW = [
+    SumsFirst() if isinstance(each, jaxfuse.SimplifyProducts) else each
+    for each in jaxfuse.default_passes()
+]
+
+
 def row_sums(a, b):
     return jnp.sort((a @ b).sum(1))
 
 
 def test_a_new_rewrite_is_chosen_by_default_where_it_pays():
-    args, passes = (normal(4096, 8), normal(8, 4096)), [SumsFirst(), *jaxfuse.default_passes()]
+    args, passes = (normal(4096, 8), normal(8, 4096)), WITH_THE_NEW
     fused = matches_jit(row_sums, *args, passes=passes)
     assert "a sum is taken before" in messages(fused, *args, kind="applied")
     assert not count(fused, *args, name="scan")
 
 
 def test_a_new_rewrite_that_the_default_declines_is_chosen_under_a_limit():
-    args, passes = (normal(512, 8), normal(8, 512)), [SumsFirst(), *jaxfuse.default_passes()]
+    args, passes = (normal(512, 8), normal(8, 512)), WITH_THE_NEW
     usual = jaxfuse.fuse(row_sums, passes=passes, strict=True)
     assert "summing first would save too little" in messages(usual, *args, kind="declined")
     limited = matches_jit(row_sums, *args, passes=passes, memory_limit="100 KB")

@@ -31,8 +31,12 @@ def with_plain_calls_opened(nested: bool, jaxpr: ClosedJaxpr, scope: Scope) -> C
 
 def with_solves_opened(jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
     """Only where no gradient is taken outside: it would go through the solver."""
-    is_solve = lambda eqn: eqn.primitive.name == "custom_linear_solve" and not eqn.effects
-    return opened(jaxpr, [at for at, eqn in enumerate(jaxpr.eqns) if is_solve(eqn)])
+    solves = [at for at, eqn in enumerate(jaxpr.eqns) if _is_solve(eqn) and not eqn.effects]
+    return opened(jaxpr, solves)
+
+
+def _is_solve(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "custom_linear_solve"
 
 
 def opened(jaxpr: ClosedJaxpr, calls: list[int]) -> ClosedJaxpr:
@@ -42,10 +46,11 @@ def opened(jaxpr: ClosedJaxpr, calls: list[int]) -> ClosedJaxpr:
     edit = Edit(Graph(jaxpr))
     for at in calls:
         eqn, copies = jaxpr.eqns[at], list[JaxprEqn]()
-        if own := bodies(eqn):
-            body, operands = own[-1], eqn.invars[len(eqn.invars) - len(own[-1].in_avals) :]
-        else:
+        if _is_solve(eqn):
             body, operands = _jax.solver_of(eqn)
+        else:
+            *_, body = bodies(eqn) or [_jax.close(_jax.held_jaxprs(eqn)[0])]
+            operands = eqn.invars[len(eqn.invars) - len(body.in_avals) :]
         results = copy_into(copies, body, operands, eqn)
         edit.add(copies, at)
         edit.remove([at])
