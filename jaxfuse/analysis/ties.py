@@ -99,6 +99,7 @@ class Ties:
         self.graph, self.surroundings = graph, surroundings
         self.backward_from = 0 if surroundings.backward else backward_from
         self.graph_of = functools.cache(Graph)
+        self._uses: dict[tuple[Graph, JaxprEqn, bool], _Use] = {}
 
     @classmethod
     def across(cls, graph: Graph, writer: int, reader: int) -> "Ties":
@@ -126,6 +127,11 @@ class Ties:
             self.surroundings.nested,
         )
 
+    def use(self, graph: Graph, eqn: JaxprEqn, backward: bool) -> "_Use":
+        if (key := (graph, eqn, backward)) not in self._uses:
+            self._uses[key] = _Use(self, graph, eqn, backward)
+        return self._uses[key]
+
     def broken_by(self, run: Run) -> Iterator[Tie]:
         return _Follower(self, run).ties() if run.steps else iter(())
 
@@ -148,15 +154,46 @@ class _Origin(NamedTuple):
         return self.direct | self.blended
 
     def join(self, other: "_Origin") -> "_Origin":
-        positive = self.positive and other.positive
-        return _Origin(self.direct | other.direct, self.blended | other.blended, positive)
+        return _joined((self, other))
 
 
 _NOTHING, _POSITIVE = _Origin(), _Origin(positive=True)
 
 
+def _joined(origins: Iterable[_Origin]) -> _Origin:
+    direct, blended, positive = _POSITIVE
+    for each in origins:
+        direct, blended, positive = direct | each[0], blended | each[1], positive & each[2]
+    return _Origin(direct, blended, positive)
+
+
+class _Use:
+    """What an equation does with the last bits of its operands. All runs of a graph share this."""
+
+    def __init__(self, ties: Ties, graph: Graph, eqn: JaxprEqn, backward: bool) -> None:
+        self.eqn, self.backward, self.rule = eqn, backward, rule_for(eqn)
+        self.loses_copies = sensitivity.sums_cotangents(eqn, backward)
+        self.operands = () if self.loses_copies else eqn.invars
+        self.constants = [_constant(graph, atom) for atom in self.operands]
+        # The equation that makes each operand, and as which result. -1 if its bits don't matter.
+        makers = (graph.producer.get(x, -1) if x in ties.exposure else -1 for x in self.operands)
+        self.makers = [
+            (at, graph.eqns[at].outvars.index(atom) if at >= 0 else 0)
+            for at, atom in zip(makers, self.operands)
+        ]
+        self.sensitive = sensitivity.sensitive_operands(eqn, ties.surroundings.nested)
+        self.paired = ties.exposure.paired.get(eqn, ())
+        self.compares_with_zero = _compares_with_zero(eqn)
+        self.is_safe_if_positive = (
+            self.compares_with_zero or eqn.primitive.name in _SAFE_IF_POSITIVE
+        )
+        is_product = self.rule.family is Family.CONTRACTION
+        self.blends = is_product and not any(_is_mask(graph, x) for x in eqn.invars)
+        self.positive_with = _positive_with(eqn)
+
+
 class _Follower:
-    """Looks only at exposed values near the run, so many runs of one graph take linear time."""
+    """Looks only at the exposed values that a second copy reaches, and at what they meet."""
 
     def __init__(self, ties: Ties, run: Run) -> None:
         self._ties, self._graph, self._exposure, self._run = ties, ties.graph, ties.exposure, run
@@ -184,7 +221,7 @@ class _Follower:
             self._evaluate(index := heapq.heappop(pending))
             yield from self._reported()
             results = zip(graph.eqns[index].outvars, self._outside[index])
-            own = (var for var, origin in results if origin.copies >> len(self._places))
+            own = [var for var, origin in results if origin.copies >> len(self._places)]
             for reader in set(self._readers(own)) - followed:
                 followed.add(reader)
                 heapq.heappush(pending, reader)
@@ -196,7 +233,7 @@ class _Follower:
         """Those of a body may meet outside it."""
         pairs = zip(self._graph.outvars, self._ties.surroundings.exposed)
         exposed = [atom for atom, is_exposed in pairs if is_exposed]
-        together = functools.reduce(_Origin.join, (self._read(x, True) for x in exposed), _NOTHING)
+        together = _joined(self._read(x, True) for x in exposed)
         if met := self._met(together, together):
             last = max(self._graph.producers(exposed))
             self._found.append((self._graph.eqns[last], last, met))
@@ -221,66 +258,72 @@ class _Follower:
         self._evaluate(index)
         return self._outside[index][self._graph.eqns[index].outvars.index(atom)]
 
+    def _use(self, index: int) -> _Use:
+        graph, ties = self._graph, self._ties
+        return ties.use(graph, graph.eqns[index], index >= ties.backward_from)
+
     def _evaluate(self, index: int) -> None:
-        run, is_new = self._run, lambda at: at >= self._first and at not in self._outside
-
-        def sources(at: int) -> Iterator[int]:
-            read = (x for x in self._operands(at) if x in self._exposure)
-            own = (x for x in read if x not in run.yields or at in run.absent)
-            return filter(is_new, self._graph.producers(own))
-
-        for at in sorted(reachable([index], sources)) if is_new(index) else ():
-            given = [self._read(atom, at not in run.absent) for atom in self._operands(at)]
-            self._outside[at] = self._results(at, given, 0)
-
-    def _operands(self, index: int) -> Sequence[Atom]:
-        eqn = self._graph.eqns[index]
-        lost = sensitivity.sums_cotangents(eqn, index >= self._ties.backward_from)
-        return () if lost else eqn.invars
+        """Depth first, with a stack of its own, since a step is deeper than Python's."""
+        known, run, pending = self._outside, self._run, [index]
+        while pending:
+            if (at := pending[-1]) in known:
+                pending.pop()
+                continue
+            use, given, is_reader = self._use(at), [], at not in run.absent
+            for atom, constant, (maker, result) in zip(use.operands, use.constants, use.makers):
+                if maker < self._first:
+                    given.append(constant)
+                elif is_reader and run.yields.get(atom, math.inf) < len(self._inside):
+                    given.append(self._of(atom, run.yields[atom]))
+                elif maker in known:
+                    given.append(known[maker][result])
+                else:
+                    pending.append(maker)
+            if len(given) == len(use.operands):
+                known[pending.pop()] = self._results(at, given, 0)
 
     def _results(self, index: int, operands: list[_Origin], copy: int) -> list[_Origin]:
-        graph, self._at = self._graph, index
-        results = self._apply(graph, graph.eqns[index], operands, index >= self._ties.backward_from)
+        self._at = index
+        results = self._apply(self._use(index), operands)
         if index not in self._places:
             return results
         bit = 1 << (copy * len(self._places) + self._places[index])
         return [each._replace(direct=each.direct | bit) for each in results]
 
-    def _apply(
-        self, graph: Graph, eqn: JaxprEqn, operands: list[_Origin], backward: bool
-    ) -> list[_Origin]:
-        if sensitivity.sums_cotangents(eqn, backward):
+    def _apply(self, use: _Use, operands: list[_Origin]) -> list[_Origin]:
+        if use.loses_copies:
             return [_NOTHING]
-        self._check(eqn, operands)
-        rule = rule_for(eqn)
-        if _compares_with_zero(eqn) and all(each.positive for each in operands):
+        direct, blended, all_positive = _joined(operands)
+        if (direct | blended) >> len(self._places):
+            self._check(use, operands)
+        if use.compares_with_zero and all_positive:
             return [_NOTHING]  # All copies give the same answer.
-        if rule.form:
-            through = functools.partial(self._through, sensitivity.is_backward(eqn, backward))
-            return control(eqn).follow(operands, through, _Origin.join)
-        direct, blended, _ = functools.reduce(_Origin.join, operands, _NOTHING)
-        if rule.family is Family.CONTRACTION and not any(_is_mask(graph, x) for x in eqn.invars):
+        if use.rule.form:
+            backward = sensitivity.is_backward(use.eqn, use.backward)
+            through = functools.partial(self._through, backward)
+            return control(use.eqn).follow(operands, through, _Origin.join)
+        if use.blends:
             direct, blended = 0, direct
-        return [_Origin(direct, blended, _is_positive(eqn, operands))] * len(eqn.outvars)
+        positive = use.positive_with is not None and _joined(operands[use.positive_with]).positive
+        return [_Origin(direct, blended, positive)] * len(use.eqn.outvars)
 
     def _through(self, backward: bool, body: ClosedJaxpr, given: list[_Origin]) -> list[_Origin]:
         graph, known = self._ties.graph_of(body), dict(zip(body.jaxpr.invars, given))
-        read = lambda x: known[x] if isinstance(x, Var) and x in known else _constant(graph, x)
         for eqn in body.eqns:
-            known.update(
-                zip(eqn.outvars, self._apply(graph, eqn, [*map(read, eqn.invars)], backward))
-            )
+            use = self._ties.use(graph, eqn, backward)
+            pairs = zip(use.operands, use.constants)
+            operands = [known.get(x, own) if isinstance(x, Var) else own for x, own in pairs]
+            known.update(zip(eqn.outvars, self._apply(use, operands)))
+        read = lambda x: known[x] if isinstance(x, Var) and x in known else _constant(graph, x)
         return list(map(read, body.jaxpr.outvars))
 
-    def _check(self, eqn: JaxprEqn, operands: list[_Origin]) -> None:
-        sensitive = sensitivity.sensitive_operands(eqn, self._ties.surroundings.nested)
-        together = functools.reduce(_Origin.join, (operands[at] for at in sensitive), _POSITIVE)
-        is_safe = together.positive and _is_safe_if_positive(eqn)
-        met = 0 if is_safe else self._met(together, together)
-        for check, steep in self._exposure.paired.get(eqn, ()):
+    def _check(self, use: _Use, operands: list[_Origin]) -> None:
+        together = _joined(operands[at] for at in use.sensitive)
+        met = 0 if together.positive and use.is_safe_if_positive else self._met(together, together)
+        for check, steep in use.paired:
             met |= 0 if operands[steep].positive else self._met(operands[check], operands[steep])
         if met:
-            self._found.append((eqn, self._at, met))
+            self._found.append((use.eqn, self._at, met))
 
     def _met(self, first: _Origin, second: _Origin) -> int:
         """The values of which the two hold different copies, as the lowest bits."""
@@ -295,13 +338,13 @@ class _Follower:
         return origin.copies >> (number * width) & ((1 << width) - 1)
 
     def _reported(self) -> Iterator[Tie]:
-        found, self._found = self._found, []
-        for test, at, met in found:
+        while self._found:
+            test, at, met = self._found.pop(0)
             known = self._outside.keys() | dict(self._run.steps[: len(self._inside)]).keys()
             earlier = lambda index, known=known: known.intersection(self._graph.predecessors[index])
             before = reachable([at], earlier) - {at}
-            holds = lambda results, met=met: any(each.copies & met for each in results)
-            between = frozenset(i for i in before if holds(self._outside.get(i, ())))
+            outside = before & self._outside.keys()
+            between = frozenset({i for i in outside for x in self._outside[i] if x.copies & met})
             handed = (var for var, step in self._run.yields.items() if step < len(self._inside))
             through = frozenset(before.intersection(self._graph.producers(handed)))
             yield Tie(test, at, between, through)
@@ -318,17 +361,14 @@ def _constant(graph: Graph, atom: Atom) -> _Origin:
     return _NOTHING if value is None or np.iscomplexobj(value) or not value >= 0 else _POSITIVE
 
 
-def _is_positive(eqn: JaxprEqn, operands: Sequence[_Origin]) -> bool:
+def _positive_with(eqn: JaxprEqn) -> slice | None:
+    """The operands that make the result positive, if all of them are."""
     name, rule = eqn.primitive.name, rule_for(eqn)
     if rule.linear and (name == "select_n" or rule.family in _MOVING):
-        return all(each.positive for each in operands[rule.linear])
+        return rule.linear
     if name in _KEEP_POSITIVE:
-        return all(each.positive for each in operands)
-    return name in _EXPONENTIALS
-
-
-def _is_safe_if_positive(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in _SAFE_IF_POSITIVE or _compares_with_zero(eqn)
+        return slice(None)
+    return slice(0) if name in _EXPONENTIALS else None
 
 
 def _compares_with_zero(eqn: JaxprEqn) -> bool:

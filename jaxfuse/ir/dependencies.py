@@ -15,7 +15,7 @@ Node = TypeVar("Node", bound=Hashable)
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     """The variables among `atoms`, once each and in order. Literals can't be hashed."""
-    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Var)))
+    return [*{atom: None for atom in atoms if isinstance(atom, Var)}]
 
 
 class Graph:

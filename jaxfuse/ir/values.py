@@ -1,6 +1,8 @@
 """The kinds and sizes of a jaxpr's values."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +13,22 @@ from jaxfuse._jax import Atom
 
 def is_array(atom: Atom) -> bool:
     """Numbers and bools are. PRNG keys, refs, tokens and `float0` tangents are not."""
-    aval = atom.aval
-    return (
-        isinstance(aval, _jax.ShapedArray)
-        and not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
-        and aval.dtype != jax.dtypes.float0
-    )
+    return isinstance(aval := atom.aval, _jax.ShapedArray) and _is_plain(aval.dtype)
 
 
 def is_inexact(atom: Atom) -> bool:
-    return is_array(atom) and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
+    return isinstance(aval := atom.aval, _jax.ShapedArray) and _is_inexact(aval.dtype)
+
+
+# Every analysis asks these of every value.
+@functools.cache
+def _is_plain(dtype: Any) -> bool:
+    return not jax.dtypes.issubdtype(dtype, jax.dtypes.extended) and dtype != jax.dtypes.float0
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return _is_plain(dtype) and jnp.issubdtype(dtype, jnp.inexact)
 
 
 def size(atom: Atom) -> int:
