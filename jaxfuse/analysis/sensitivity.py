@@ -4,6 +4,7 @@ Every use counts as such, unless the table of primitives says that it is harmles
 """
 
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -83,7 +84,16 @@ def sums_cotangents(eqn: JaxprEqn, in_backward_body: bool) -> bool:
     """Such a sum is in no fixed order under `jit` either, so nothing can rely on its last bits."""
     rule = rule_for(eqn)
     sums = rule.family is Family.CONTRACTION or (rule.family is Family.REDUCTION and rule.linear)
-    return bool(sums) and is_backward(eqn, in_backward_body)
+    return bool(sums or _adds_up_rows(eqn)) and is_backward(eqn, in_backward_body)
+
+
+def _adds_up_rows(eqn: JaxprEqn) -> bool:
+    """As an embedding's gradient does. A scatter of single entries may only put back what was picked."""
+    if eqn.primitive.name != "scatter-add" or eqn.params["unique_indices"]:
+        return False
+    shape = eqn.invars[2].aval.shape
+    window = math.prod(shape[axis] for axis in eqn.params["dimension_numbers"].update_window_dims)
+    return 1 < window < math.prod(shape)
 
 
 class Exposure:

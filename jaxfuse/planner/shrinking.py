@@ -20,7 +20,9 @@ _HELPS = 0.97
 _HARMLESS = 1.05
 # Settings that take no more than this part of the time are as good as free.
 _FREE = 1.02
-# And those that take more than this part are a last resort.
+# The search ends at a plan within this part of the usual time. The estimate couldn't tell a better one.
+_GOOD_ENOUGH = 1.05
+# Settings that take more than this part are a last resort.
 _COSTLY = 1.5
 # A tenth of the memory is worth twice the time.
 _WEIGHT_OF_SIZE = 6.6
@@ -62,7 +64,7 @@ class Shrinker:
         found = []
         for settings in self._fitting(aim, barred):
             found.append(settings)
-            if self.seconds(settings) <= _FREE * self.seconds(self.usual):
+            if self.seconds(settings) <= _GOOD_ENOUGH * self.seconds(self.usual):
                 break
         return min(found, key=self.seconds, default=None)
 

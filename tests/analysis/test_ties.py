@@ -195,3 +195,27 @@ def test_two_conds_share_no_tie(use, conds):
 
     fused = matches_jit(step, True, *PAIR, passes=[jaxfuse.SelectToCond("always")])
     assert count(fused, True, *PAIR, name="cond") == conds
+
+
+def test_an_embeddings_gradient_hands_no_copy_on_to_the_optimizer():
+    """Each layer's norm reaches that gradient along the residual stream, in both copies."""
+
+    def loss(params, ids):
+        x = params[0][ids]
+        for w in params[1]:
+            normed = (x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True) + 1e-5)
+            x += jnp.tanh(normed @ w) @ w.T
+        return jnp.sin(x).sum()
+
+    def step(params, ids):
+        grads = jax.grad(loss)(params, ids)
+        return jax.tree.map(lambda g: g * lax.rsqrt((g * g).mean()), grads)
+
+    params = normal(16, 8), [normal(8, 64, seed=seed) / 8 for seed in range(6)]
+    args = params, jnp.arange(64) % 16
+
+    def repeated(fun):
+        fused = matches_jit(fun, *args, passes=[Recompute(4)])
+        return count(fused, *args, name="mul") - count(jax.jit(fun), *args, name="mul")
+
+    assert repeated(step) == repeated(jax.grad(loss)) > 0

@@ -272,3 +272,16 @@ def test_least_stops_where_a_tenth_of_the_memory_would_double_the_time():
     tenths = math.log(smallest.peak_bytes / chosen.peak_bytes, 0.9)
     assert smallest.seconds >= chosen.seconds * 2**tenths * 0.99
     assert chosen.peak_bytes < fit.shrinker.estimate(fit.shrinker.usual).peak_bytes / 10
+
+
+def test_a_limit_that_costs_much_says_so_once_with_one_that_does_not(caplog):
+    step, *args = pairwise()
+    with pytest.raises(jaxfuse.MemoryLimitError) as missed:
+        jaxfuse.fuse(step, memory_limit=1, strict=True).lower(*args)
+    fused = jaxfuse.fuse(step, memory_limit=missed.value.least_peak, strict=True)
+    with caplog.at_level(logging.WARNING, "jaxfuse"):
+        fused(*args), fused(*args)
+        [message] = caplog.messages
+        [milder] = re.findall(r'x the time, and memory_limit="(.*)" under 3x', message)
+        jaxfuse.fuse(step, memory_limit=milder, strict=True)(*args)
+    assert caplog.messages == [message]
