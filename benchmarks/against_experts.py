@@ -107,6 +107,15 @@ def h100_muon():
     yield from memory(before, after, peak=AS_SMALL)
 
 
+@benchmark
+def h100_ragged_experts():
+    step, *args = patterns.ragged_experts()
+    args, ours = workloads.place(args, h100s()), fuse(step, memory_limit=GIB)
+    yield from memory(figures(jit(step), *args), figures(ours, *args), peak="<= 1024")
+    work = (teraflops(each, *args) for each in (fuse(step, passes=()), ours))
+    yield compared("TFLOP", *work, "<= 1.4x")
+
+
 def full_size(name, model=llm.Llama):
     return getattr(llm, name)(devices=jaxfuse.offline_devices("h100", 8), model=model)
 

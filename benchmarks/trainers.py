@@ -88,9 +88,11 @@ def tunix(lora):
     lengths = [LENGTH] * STEPS + [LENGTH - 64]
     plain = fine_tuned(lora, nnx.jit, lengths)
     fused = functools.partial(jaxfuse.flax.train_step, strict=True)
-    limit = plain[2] - 600 * MIB
-    for label, options in ("default", {}), ("limit", {"memory_limit": limit}):
-        own = fine_tuned(lora, functools.partial(fused, **options), lengths)
+    default = fine_tuned(lora, fused, lengths)
+    limited = fine_tuned(
+        lora, functools.partial(fused, memory_limit=int(0.95 * default[2])), lengths
+    )
+    for label, own in ("default", default), ("limit", limited):
         differs = int(bool(first_difference(own[1], plain[1])))
         steady = [statistics.median(each[0][1:STEPS]) for each in (plain, own)]
         results = [
@@ -98,7 +100,7 @@ def tunix(lora):
             Result("s a step (speed)", *steady, steady[0] / steady[1], AS_FAST),
             compared("peak MiB", plain[2] / MIB, own[2] / MIB, AS_SMALL),
         ]
-        if options:
+        if own is limited:
             results.append(compared("first call, s", plain[0][0], own[0][0], "<= 2.5x"))
             results.append(compared("a nearby length, s", plain[0][-1], own[0][-1], "<= 1.5x"))
         yield from (each.of(label) for each in results)

@@ -29,6 +29,7 @@ jax.config.update("jax_traceback_filtering", "off")
 def pytest_addoption(parser):
     parser.addoption("--outcomes", type=Path, help="a folder in which to record which tests ran")
     parser.addoption("--public-jit", action="store_true", help="runs on the fallback dispatcher")
+    parser.addoption("--slow", action="store_true", help="runs the tests marked slow too")
 
 
 def pytest_configure(config):
@@ -41,6 +42,11 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if "h100s" in item.fixturenames:
         item.extra_keyword_matches.add("offline")  # For `pytest -k offline`.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
+        pytest.skip("needs --slow")
 
 
 @pytest.fixture

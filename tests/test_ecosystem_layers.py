@@ -82,6 +82,7 @@ class LinenLayers(nn.Module):
         ]
 
 
+@pytest.mark.slow
 def test_linen_layers_match_jit():
     model = LinenLayers()
     variables = filled(jax.eval_shape(model.init, jax.random.key(0), BATCH))
@@ -220,6 +221,7 @@ class EquinoxLayers(eqx.Module):
         ], state
 
 
+@pytest.mark.slow
 def test_equinox_layers_match_jit():
     make = eqx.nn.make_with_state(EquinoxLayers)
     model, state = filled(eqx.filter_eval_shape(make, jax.random.key(0)))

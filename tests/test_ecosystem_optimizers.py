@@ -96,6 +96,7 @@ def training(group):
 
 
 @pytest.mark.parametrize("group", range(GROUPS))
+@pytest.mark.slow
 def test_optimizers_match_jit_as_kernels(group):
     kernels = [jaxfuse.FuseElementwise("always", interpret=True)]
     applied = trains_like_jit(*training(group), passes=kernels)

@@ -1,9 +1,11 @@
 """Clipped AdamW steps of published models: run on a CPU, and compiled for an H100."""
 
 import functools
+import time
 
 import jax
 import optax
+from jax import lax
 
 import jaxfuse
 from benchmarks import workloads
@@ -92,6 +94,28 @@ def for_an_h100(name):
     yield from under_limits(step, args, before)
 
 
+def first_calls(name):
+    """Seconds to a compiled step, under half of `jit`'s temporaries. Then on a batch an eighth shorter."""
+    step, state, batch = training(name)
+    along = -1 if name in (*LANGUAGE_MODELS, "lstm") else 0
+    shorter = jax.tree.map(
+        lambda a: lax.slice_in_dim(a, 0, a.shape[along] * 7 // 8, 1, along), batch
+    )
+
+    def seconds(wrapped):
+        jax.clear_caches()
+        for each in batch, shorter:
+            start = time.perf_counter()
+            wrapped.lower(state, each).compile()
+            yield time.perf_counter() - start
+
+    plain, before = [*seconds(baseline := jit(step))], figures(baseline, state, batch)
+    ours = [*seconds(fuse(step, memory_limit=before.peak_bytes - before.temporary_bytes // 2))]
+    yield compared("first call, s", plain[0], ours[0], "<= 2.5x")
+    yield compared("a nearby shape, s", plain[1], ours[1], "<= 1.5x")
+
+
 for each in MODELS:
+    BENCHMARKS[f"published_first_calls_{each}"] = functools.partial(first_calls, each)
     BENCHMARKS[f"published_{each}"] = functools.partial(on_a_cpu, each)
     BENCHMARKS[f"h100_published_{each}"] = functools.partial(for_an_h100, each)

@@ -9,6 +9,7 @@ from jaxfuse.demo.text import read_corpus
 TEXT = "Le café est prêt.\nIl fait beau.\n" * 40
 
 
+@pytest.mark.slow
 def test_trains_and_shows_a_gain_in_memory(capsys):
     main(["demo", "--steps", "2"])
     lines = capsys.readouterr().out.splitlines()

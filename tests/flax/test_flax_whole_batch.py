@@ -303,6 +303,7 @@ class Transformer(nn.Module):
         return embed.attend(layers()(embed(tokens), mask)[0])
 
 
+@pytest.mark.slow
 def test_a_transformer_takes_a_part_of_the_memory_and_no_more_work():
     def loss_fn(params, tokens, key):
         logits, real = Transformer().apply(params, tokens, rngs={"dropout": key}), tokens[:, 1:] > 0

@@ -173,6 +173,7 @@ def test_any_part_of_the_gradient(argnums, passes):
 @BOTH
 @pytest.mark.parametrize("name", ["jax", "transformers", "grouped"])
 @pytest.mark.parametrize("wrap", ["checkpoint", "scan", "both"])
+@pytest.mark.slow
 def test_layers_under_scan_and_checkpoint(wrap, name, passes):
     def layers(x, weights, real):
         layer = lambda x, w: (x + SPELLINGS[name][0](x @ w[0], x @ w[1], x @ w[2], real), None)

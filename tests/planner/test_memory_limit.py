@@ -204,6 +204,7 @@ def test_symbolic_shapes_have_no_peak():
 
 
 @pytest.mark.parametrize("layer", [rowwise, normalised])
+@pytest.mark.slow
 def test_the_least_peak_can_be_kept_and_no_limit_reaches_less(layer):
     step, *args = unrolled(layer, 3)
 

@@ -31,6 +31,7 @@ def tiny(name):
 
 
 @pytest.mark.parametrize("name", ["tensor_parallel", "sharded_accumulation", "moe"])
+@pytest.mark.slow
 def test_scores_and_logits_are_tiled_and_no_more_is_sent(name):
     step, *args = tiny(name)
     tokens = int(np.prod(args[1]["tokens"].shape[-2:]))

@@ -58,6 +58,7 @@ def replay(plans):
             yield fused.lower(*args).as_text()
 
 
+@pytest.mark.slow
 def test_a_plan_as_json_gives_the_same_program_in_a_new_process_with_no_estimate():
     plans, texts = {}, []
     for name, (build, options) in STEPS.items():
@@ -138,6 +139,7 @@ def test_a_new_rewrite_that_the_default_declines_is_chosen_under_a_limit():
 
 
 @pytest.mark.parametrize("limit", ["1 KB", "400 KB", "600 KB", "least"])
+@pytest.mark.slow
 def test_any_limit_takes_four_compilations_at_most(limit, caplog):
     step, *args = normalised_layers()
     with jax.log_compiles():
