@@ -5,6 +5,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from ecosystem import trains_like_jit
 from helpers import import_nnx, normal
 

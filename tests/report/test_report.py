@@ -81,12 +81,12 @@ def test_takes_shapes_and_empty_programs(fun):
 
 def test_what_a_loop_holds_counts_for_each_trip(mesh):
     def looped(x):
-        return lax.scan(lambda c, _: (jnp.sin(lax.psum(c, "d")), None), x, length=5)[0]
+        return lax.scan(lambda c, _: (2 * jnp.sin(lax.psum(c, "d")), None), x, length=5)[0]
 
     fun = jax.shard_map(looped, mesh=mesh, in_specs=P("d"), out_specs=P("d"), check_vma=False)
-    figures = jaxfuse.fuse(fun, passes=()).explain(normal(4, 1024)).to_dict()["jit"]
+    figures = jaxfuse.fuse(fun, passes=()).explain(normal(4, 16)).to_dict()["jit"]
     assert figures["collectives"] == {"all-reduce": 5} and figures["collectives_in_loops"] == 5
-    assert figures["collective_bytes"] == 5 * 1024 * 4 and figures["launches"] >= 5
+    assert figures["collective_bytes"] == 5 * 16 * 4 and figures["launches"] >= 5
 
 
 def test_explains_for_gpus_that_are_not_there_but_does_not_run_on_them(h100s):
