@@ -15,12 +15,14 @@ from jaxfuse._jax import Atom
 from jaxfuse.ir import (
     Family,
     Form,
+    Graph,
     Slope,
     control,
     is_array,
     is_inexact,
     primitives,
     rule_for,
+    size,
     variables,
 )
 
@@ -85,6 +87,17 @@ def sums_cotangents(eqn: JaxprEqn, in_backward_body: bool) -> bool:
     rule = rule_for(eqn)
     sums = rule.family is Family.CONTRACTION or (rule.family is Family.REDUCTION and rule.linear)
     return bool(sums or _adds_up_rows(eqn)) and is_backward(eqn, in_backward_body)
+
+
+def sums_a_gradient(graph: Graph, eqn: JaxprEqn) -> bool:
+    """Nor is one over a finished gradient, as in the norm by which all its leaves are clipped."""
+    if eqn.primitive.name != "reduce_sum" or _jax.is_differentiated(eqn):
+        return False
+    follows = lambda e: e.primitive.name in primitives.ELEMENTWISE and not _jax.is_differentiated(e)
+    maker = graph.maker(graph.origin(eqn.invars[0], follows))
+    return (
+        maker is not None and _jax.is_backward(maker) and size(eqn.invars[0]) > size(eqn.outvars[0])
+    )
 
 
 def _adds_up_rows(eqn: JaxprEqn) -> bool:

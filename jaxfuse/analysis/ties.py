@@ -173,6 +173,7 @@ class _Use:
     def __init__(self, ties: Ties, graph: Graph, eqn: JaxprEqn, backward: bool) -> None:
         self.eqn, self.backward, self.rule = eqn, backward, rule_for(eqn)
         self.loses_copies = sensitivity.sums_cotangents(eqn, backward)
+        self.loses_copies |= sensitivity.sums_a_gradient(graph, eqn)
         self.operands = () if self.loses_copies else eqn.invars
         self.constants = [_constant(graph, atom) for atom in self.operands]
         # The equation that makes each operand, and as which result. -1 if its bits don't matter.

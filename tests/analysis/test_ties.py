@@ -219,3 +219,25 @@ def test_an_embeddings_gradient_hands_no_copy_on_to_the_optimizer():
         return count(fused, *args, name="mul") - count(jax.jit(fun), *args, name="mul")
 
     assert repeated(step) == repeated(jax.grad(loss)) > 0
+
+
+def test_the_norm_of_all_gradients_joins_no_copies():
+    """One layer's scale gets its gradient from a second copy, and the next one's from the first."""
+
+    def loss(layers, x):
+        for w, scale in layers:
+            h = x @ w
+            x = jnp.tanh((h - h.mean(0)) * (lax.rsqrt(h.var(0) + 1e-5) * scale))
+        return jnp.sin(x).sum()
+
+    def clipped(layers, x):
+        grads = jax.grad(loss)(layers, x)
+        norm = jnp.sqrt(sum((g * g).sum() for g in jax.tree.leaves(grads)))
+        return jax.tree.map(lambda g: g / norm, grads)
+
+    def repeated(fun):
+        fused = matches_jit(fun, *args, passes=[Recompute()])
+        return count(fused, *args, name="tanh") - count(jax.jit(fun), *args, name="tanh")
+
+    args = [(normal(8, 8, seed=seed), normal(8, seed=seed)) for seed in range(6)], normal(64, 8)
+    assert repeated(clipped) == repeated(jax.grad(loss)) > 0
