@@ -18,6 +18,10 @@ from jaxfuse.planner.search import Search
 _SHRINKS, _GROWS = 2.5, 4.5
 # A plan that would no longer fit is tried in so many times the tiles.
 _FINER = 1, 2, 4, 8
+# JAX leaves these out where they change nothing, as a slice of a table of positions at the full length.
+_MAY_VANISH = frozenset({"broadcast_in_dim", "pad", "reshape", "slice", "squeeze"})
+# A site may then have moved. A plan whose cost in time grows by this factor has found another.
+_SLOWER = 1.25
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +39,11 @@ class Precedent:
     @functools.cached_property
     def estimate(self) -> Estimate:
         return estimate_in(self.context, self.rewritten.jaxpr, self.rewritten.plan.compiler_options)
+
+    @functools.cached_property
+    def slowdown(self) -> float:
+        plain = estimate_in(self.context, flattened(self.rewritten.original), {})
+        return self.estimate.seconds / (plain.seconds or 1)
 
 
 def from_nearest(precedents: Sequence[Precedent], search: Search, limit: float) -> Rewritten | None:
@@ -56,7 +65,8 @@ def from_nearest(precedents: Sequence[Precedent], search: Search, limit: float) 
     for version in _resized(nearest, search, _Sizes(zip(nearest.outline[1], sizes))):
         own = search.estimate(version)
         if (peak := own.held_bytes + error * own.temporary_bytes) <= limit:
-            return version
+            plain = search.estimate(search.best(())).seconds
+            return version if own.seconds <= _SLOWER * nearest.slowdown * plain else None
         if peak >= before:
             break
         before = peak
@@ -65,7 +75,7 @@ def from_nearest(precedents: Sequence[Precedent], search: Search, limit: float) 
 
 def _outline(jaxpr: ClosedJaxpr) -> tuple[list[str], list[int]]:
     """What one program has alike on all shapes, and the sizes that differ."""
-    eqns = [eqn for eqn, _ in walk(jaxpr)]
+    eqns = [eqn for eqn, _ in walk(jaxpr) if eqn.primitive.name not in _MAY_VANISH]
     names = [f"{eqn.primitive.name} {len(eqn.outvars)}" for eqn in eqns]
     return names, [1, *(size(var) for eqn in eqns for var in eqn.outvars)]
 

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -31,3 +33,14 @@ def test_a_length_that_cannot_fit_still_raises():
     fused(normal(400))
     with pytest.raises(jaxfuse.MemoryLimitError):
         fused(normal(800))
+
+
+def test_the_longest_length_may_lack_a_slice_and_tiles_leave_no_rows_over():
+    positions = normal(256, 8)
+    grad = jax.grad(lambda w, x: jax.nn.logsumexp((x + positions[: len(x)]) @ w, -1).sum())
+    w, fused = normal(8, 512), jaxfuse.fuse(grad, memory_limit=300_000, strict=True)
+    fused(w, normal(256, 8))
+    assert_same(fused(w, x := normal(210, 8)), jax.jit(grad)(w, x))
+    applied = messages(fused, w, x, kind="applied")
+    assert "nearest shapes" in applied
+    assert 210 % int(re.findall(r"in (\d+) tiles", applied)[0]) == 0

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jax.extend.core import ClosedJaxpr
 
 from jaxfuse.context import Context, on_one_device, shardings_in, target_of
-from jaxfuse.cost.tiling import LoopCost
+from jaxfuse.cost.tiling import LoopCost, dividing_count
 from jaxfuse.ir import Graph, Scope, Site, descend, nbytes
 from jaxfuse.transforms.actions import Action
 from jaxfuse.transforms.preparing import prepared
@@ -38,15 +38,18 @@ class Cut(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TileAlong(Action):
-    """No cut lies in a body that another one holds."""
+    """No cut lies in a body that another one holds. Counts that were for other shapes are rounded up."""
 
     cuts: tuple[Cut, ...]
+    is_resized: bool = False
 
     name, hint, aim = TileRegions.name, TileRegions.hint, "memory"
 
     def resized(self, sizes: Callable[[int], Iterable[int]], finer: int) -> Action:
         cuts = (Cut(*each) for each in self.cuts)
-        return TileAlong(tuple(cut._replace(tiles=cut.tiles * finer) for cut in cuts))
+        return TileAlong(
+            tuple(cut._replace(tiles=cut.tiles * finer) for cut in cuts), is_resized=True
+        )
 
     def apply(self, jaxpr: ClosedJaxpr, context: Context) -> ClosedJaxpr:
         ready = prepared(jaxpr, context)
@@ -61,13 +64,14 @@ class TileAlong(Action):
             cost = LoopCost(loop, target_of(context), shardings, gathers=True)
             if why_no_tiles(body, scope, shardings, context) or obstacle_to(cost, scope, context):
                 return body
-            fun = tile_loop(loop, cut.tiles)
-            if cost.mesh_axes and (split := split_for(cost)):
-                fun = shard_by_shard(loop, split, cut.tiles)
-                context.applied(f"each of {split.shards} shards tiles its own rows")
             rows, largest = loop.rows // cost.shards, max(loop.tiled, key=nbytes)
+            tiles = dividing_count(rows, cut.tiles) if self.is_resized else cut.tiles
+            fun = tile_loop(loop, tiles)
+            if cost.mesh_axes and (split := split_for(cost)):
+                fun = shard_by_shard(loop, split, tiles)
+                context.applied(f"each of {split.shards} shards tiles its own rows")
             context.applied(
-                f"{len(loop.steps)} equations take their {rows} rows in {min(cut.tiles, rows)} tiles; "
+                f"{len(loop.steps)} equations take their {rows} rows in {min(tiles, rows)} tiles; "
                 f"the largest value was {largest.aval.str_short(short_dtypes=True)}",
                 graph.eqns[graph.producer[largest]],
             )
