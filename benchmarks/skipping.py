@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 
 import jaxfuse
 from benchmarks.against_experts import compiled_gib, full_size, peak_and_sent
@@ -43,8 +44,8 @@ def published_masked_bert():
         "ours": fuse(step),
         "hand": fuse(by_hand, passes=OTHERS),
     }
-    times = race({name: entrant(each, state, batch) for name, each in steps.items()}, 3, 1)
-    without, ours, hand = (1e3 * sorted(each)[1] for each in times.values())
+    times = race({name: entrant(each, state, batch) for name, each in steps.items()}, 9, 1)
+    without, ours, hand = (1e3 * statistics.median(each) for each in times.values())
     gain = (without - ours) / (without - hand)
     yield Result("ms, and the share of the gain by hand", without, ours, gain, ">= 0.67x")
     yield compared("ms, to that by hand", hand, ours, "<= 1.25x")

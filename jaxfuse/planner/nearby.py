@@ -33,8 +33,12 @@ class Precedent:
     peak: int
 
     @functools.cached_property
+    def plain(self) -> ClosedJaxpr:
+        return flattened(self.rewritten.original)
+
+    @functools.cached_property
     def outline(self) -> tuple[list[str], list[int]]:
-        return _outline(flattened(self.rewritten.original))
+        return _outline(self.plain)
 
     @functools.cached_property
     def estimate(self) -> Estimate:
@@ -42,8 +46,7 @@ class Precedent:
 
     @functools.cached_property
     def slowdown(self) -> float:
-        plain = estimate_in(self.context, flattened(self.rewritten.original), {})
-        return self.estimate.seconds / (plain.seconds or 1)
+        return self.estimate.seconds / (estimate_in(self.context, self.plain, {}).seconds or 1)
 
 
 def from_nearest(precedents: Sequence[Precedent], search: Search, limit: float) -> Rewritten | None:
@@ -65,8 +68,11 @@ def from_nearest(precedents: Sequence[Precedent], search: Search, limit: float) 
     for version in _resized(nearest, search, _Sizes(zip(nearest.outline[1], sizes))):
         own = search.estimate(version)
         if (peak := own.held_bytes + error * own.temporary_bytes) <= limit:
-            plain = search.estimate(search.best(())).seconds
-            return version if own.seconds <= _SLOWER * nearest.slowdown * plain else None
+            plain = search.best(())
+            if len(plain.jaxpr.eqns) == len(nearest.plain.eqns):
+                return version
+            allowed = _SLOWER * nearest.slowdown * search.estimate(plain).seconds
+            return version if own.seconds <= allowed else None
         if peak >= before:
             break
         before = peak

@@ -37,8 +37,8 @@ def test_a_length_that_cannot_fit_still_raises():
 
 def test_the_longest_length_may_lack_a_slice_and_tiles_leave_no_rows_over():
     positions = normal(256, 8)
-    grad = jax.grad(lambda w, x: jax.nn.logsumexp((x + positions[: len(x)]) @ w, -1).sum())
-    w, fused = normal(8, 512), jaxfuse.fuse(grad, memory_limit=300_000, strict=True)
+    grad = jax.grad(lambda w, x: jnp.sin(jnp.tanh((x + positions[: len(x)]) @ w) @ w.T).sum())
+    w, fused = normal(8, 512), jaxfuse.fuse(grad, memory_limit=400_000, strict=True)
     fused(w, normal(256, 8))
     assert_same(fused(w, x := normal(210, 8)), jax.jit(grad)(w, x))
     applied = messages(fused, w, x, kind="applied")
