@@ -34,6 +34,8 @@ def main():
         if absent := missing_for(name):
             print(f"{name:30} skipped: {absent}")
             continue
+        if name.startswith("h100") and importlib.util.find_spec("tokamax"):
+            importlib.import_module("tokamax")  # Midway, that would make JAX forget its traces.
         for result in BENCHMARKS[name]():
             print(f"{name:30} {result}", flush=True)
             missed |= not result.met

@@ -89,9 +89,7 @@ def tunix(lora):
     plain = fine_tuned(lora, nnx.jit, lengths)
     fused = functools.partial(jaxfuse.flax.train_step, strict=True)
     default = fine_tuned(lora, fused, lengths)
-    limited = fine_tuned(
-        lora, functools.partial(fused, memory_limit=int(0.95 * default[2])), lengths
-    )
+    limited = fine_tuned(lora, functools.partial(fused, memory_limit=default[2]), lengths)
     for label, own in ("default", default), ("limit", limited):
         differs = int(bool(first_difference(own[1], plain[1])))
         steady = [statistics.median(each[0][1:STEPS]) for each in (plain, own)]

@@ -18,7 +18,8 @@ from jaxfuse.donation.aliasing import Donation, StateFilter, plan_donation
 from jaxfuse.donation.sharing import SharedBuffers
 from jaxfuse.errors import JaxfuseError, MemoryLimitError
 from jaxfuse.fitting import Fitting, announce, logger
-from jaxfuse.passes import TileRows, default_passes
+from jaxfuse.kernels.attention import import_early
+from jaxfuse.passes import FuseAttention, TileRows, default_passes
 from jaxfuse.passes.settings import are_built_in, as_finders
 from jaxfuse.planner.cache import Entry, PlanCache
 from jaxfuse.planner.limit import Fit, Measured
@@ -69,6 +70,9 @@ class Programs:
         self._memory_limit, self._strict, self._offload = memory_limit, strict, offload
         self.state_filter: StateFilter | None = None  # For a library that knows its own state.
         self._has_warned = False
+        for each in passes:
+            if isinstance(each, FuseAttention):
+                import_early(each.backend)
         self.clear()
 
     def clear(self) -> None:

@@ -24,6 +24,13 @@ def installed(backend: str) -> list[str]:
     return [name for name in names if name != "mosaic" or importlib.util.find_spec("tokamax")]
 
 
+def import_early(backend: str) -> None:
+    """Importing Tokamax changes the key of JAX's caches. During a first call, the second would compile again."""
+    if jax.config.jax_platforms != "cpu" and "mosaic" in installed(backend):
+        with contextlib.suppress(Exception):  # The trial reports it.
+            importlib.import_module("tokamax")
+
+
 @dataclasses.dataclass(frozen=True)
 class KernelCall:
     """On arrays as `jax.nn.dot_product_attention` takes them. It is all of a call but its sizes.
@@ -51,15 +58,15 @@ class KernelCall:
         }
         options |= {"key_value_seq_lengths": given.pop("lengths", None), **given}
         options["implementation"] = "xla" if self.interpret else self.backend
+        if "mask" in given:  # Without both lengths cuDNN refuses it, and Tokamax's gradient fails.
+            shape = *given["mask"].shape[:2], q.shape[1], k.shape[1]
+            options["mask"] = jnp.broadcast_to(given["mask"], shape)
         if self.backend == "mosaic":
             import tokamax
 
             return tokamax.dot_product_attention(q, k, v, logits_soft_cap=self.cap, **options)
         if self.cap is not None or "bias" in given:
             raise NotImplementedError("it has no cap, and rounds a bias")
-        if "mask" in given:  # It becomes a bias, which must have both lengths.
-            shape = *given["mask"].shape[:2], q.shape[1], k.shape[1]
-            options["mask"] = jnp.broadcast_to(given["mask"], shape)
         return jax.nn.dot_product_attention(q, k, v, **options)
 
     def seen(self, rows: int, keys: int, *extras: Any) -> Any:

@@ -1,7 +1,8 @@
 """Checking plans by compiling them, four at most. Each corrects the estimate for the next."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 from tqdm import tqdm
@@ -101,7 +102,7 @@ class Fitter:
                 return self._chosen(self._usual, f"fits in {format_bytes(limit)}")
             self._guided(limit, MOST_COMPILATIONS - _FINALISTS)
             if not self._best_within(limit):
-                any(self._peak(each) <= limit for each in self._shrinker.smallest)
+                any(self._peak(each) <= limit for each in self._finalists())
             self._guided(limit, MOST_COMPILATIONS)
             if not self._best_within(limit) and len(self._tries) < MOST_COMPILATIONS:
                 self._try(self._usual)  # XLA may fuse what the estimate takes to be stored.
@@ -197,7 +198,14 @@ class Fitter:
 
     def _missed(self) -> Fit:
         """It doesn't depend on the limit that failed, so the least peak can be had again."""
-        return self._fit(min(self._shrinker.smallest, key=self._peak), [], is_missed=True)
+        return self._fit(min(self._finalists(), key=self._peak), [], is_missed=True)
+
+    def _finalists(self) -> Iterator[Settings]:
+        """If the first takes more than the usual plan is estimated to, that one is the runner-up."""
+        first, *others = self._shrinker.smallest
+        yield first
+        is_no_gain = self._shrinker.estimate(self._usual).peak_bytes < self._peak(first) < math.inf
+        yield from [self._usual] if is_no_gain else others
 
     def _result(self, settings: Settings) -> Measured | Refusal | None:
         return self._tries.get(self._shrinker.search.best(settings).program)
@@ -212,7 +220,7 @@ class Fitter:
         return self._tries[key]
 
     def _peak(self, settings: Settings) -> float:
-        return found.peak if isinstance(found := self._try(settings), Measured) else float("inf")
+        return found.peak if isinstance(found := self._try(settings), Measured) else math.inf
 
     def _sends_more(self, settings: Settings) -> bool:
         own = self._result(settings)

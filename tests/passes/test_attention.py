@@ -2,6 +2,9 @@
 
 import importlib.util
 import math
+import os
+import subprocess
+import sys
 from functools import partial
 from unittest import mock
 
@@ -343,6 +346,24 @@ def test_by_default_a_gpu_gets_the_kernel_and_no_buffer_of_scores(h100s):
     fused = jaxfuse.fuse(fun, strict=True)
     assert "Mosaic kernel, with causal" in messages(fused, *args, kind="applied")
     assert read_figures(fused.lower(*args).compile()).temporary_bytes < 2 * 8 * 2048**2
+
+
+@needs_tokamax
+@pytest.mark.parametrize("shape", [(2, 1, 1, 2048), (1, 8, 2048, 2048)], ids=["padding", "heads"])
+def test_a_mask_of_any_shape_compiles_for_a_gpu(h100s, shape):
+    _, qkv = on_an_h100(mesh := h100s(), jnp.bfloat16)
+    fun = gradient(lambda q, k, v, mask: jax.nn.dot_product_attention(q, k, v, mask=mask))
+    args = *qkv, place(jax.ShapeDtypeStruct(shape, bool), mesh)
+    assert "mosaic_gpu" in jaxfuse.fuse(fun, strict=True).lower(*args).compile().as_text()
+
+
+@needs_tokamax
+def test_tokamax_is_imported_before_the_first_call_is_traced():
+    program = "import sys, jaxfuse; jaxfuse.fuse(abs); print('tokamax' in sys.modules)"
+    for platforms in "cpu", "":
+        env = os.environ | {"JAX_PLATFORMS": platforms}
+        printed = subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
+        assert printed.strip() == str(not platforms)
 
 
 def test_no_kernel_lowers_a_type(h100s):
