@@ -25,7 +25,7 @@ def installed(backend: str) -> list[str]:
 
 
 def import_early(backend: str) -> None:
-    """Importing Tokamax changes the key of JAX's caches. During a first call, the second would compile again."""
+    """Tokamax changes the key of JAX's caches. Imported in a first call, it has the second compile again."""
     if jax.config.jax_platforms != "cpu" and "mosaic" in installed(backend):
         with contextlib.suppress(Exception):  # The trial reports it.
             importlib.import_module("tokamax")
