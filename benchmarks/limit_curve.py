@@ -1,6 +1,6 @@
 """Plots time against memory for `long_context`: limits, and `remat` on each block by hand.
 
-python -m benchmarks.limit_curve docs/limit-curve.png
+python -m benchmarks.limit_curve curve.png
 """
 
 import argparse

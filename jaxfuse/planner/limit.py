@@ -201,10 +201,12 @@ class Fitter:
         return self._fit(min(self._finalists(), key=self._peak), [], is_missed=True)
 
     def _finalists(self) -> Iterator[Settings]:
-        """If the first takes more than the usual plan is estimated to, that one is the runner-up."""
+        """If the usual plan may take less than the first, for all the estimate knows, it is the runner-up."""
         first, *others = self._shrinker.smallest
         yield first
-        is_no_gain = self._shrinker.estimate(self._usual).peak_bytes < self._peak(first) < math.inf
+        usual = self._shrinker.estimate(self._usual)
+        lowest = usual.held_bytes + usual.temporary_bytes / _NEAR_UNASKED
+        is_no_gain = lowest < self._peak(first) < math.inf
         yield from [self._usual] if is_no_gain else others
 
     def _result(self, settings: Settings) -> Measured | Refusal | None:
