@@ -74,7 +74,7 @@ def test_a_term_before_the_scale_may_hide_keys():
 
 
 @needs_tokamax
-def test_a_bias_beside_a_mask_must_hide_no_key():
+def test_for_tokamax_a_bias_beside_a_mask_must_hide_no_key():
     def alibi(scores):
         slopes, at = 2.0 ** (-8 * jnp.arange(N) / N), jnp.arange(N)
         return causal(scores - slopes[:, None, None] * abs(at[:, None] - at))
@@ -85,7 +85,7 @@ def test_a_bias_beside_a_mask_must_hide_no_key():
 
 
 @needs_tokamax
-def test_huge_biases_keep_their_order():
+def test_huge_biases_keep_their_order_for_tokamax():
     term = jnp.where(REAL, 0, -1e30) + jnp.where(CAUSAL, 0, -1e30)
     assert rewritten(TOKAMAX, attention(jnp.add), *QKV, term)
 
