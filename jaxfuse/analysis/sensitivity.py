@@ -90,7 +90,7 @@ def sums_cotangents(eqn: JaxprEqn, in_backward_body: bool) -> bool:
 
 
 def sums_a_gradient(graph: Graph, eqn: JaxprEqn) -> bool:
-    """Nor is one over a finished gradient, as in the norm by which all its leaves are clipped."""
+    """A sum over a finished gradient, as in the norm that clips it, counts as one of cotangents."""
     if eqn.primitive.name != "reduce_sum" or _jax.is_differentiated(eqn):
         return False
     follows = lambda e: e.primitive.name in primitives.ELEMENTWISE and not _jax.is_differentiated(e)

@@ -91,9 +91,12 @@ class Fitter:
         self._progress: tqdm | None = None
 
     def fits_as_it_is(self, limit: int, near: float = _NEAR_UNASKED) -> bool:
+        return self._usual_at_best(near) <= limit and self._peak(self._usual) <= limit
+
+    def _usual_at_best(self, near: float) -> float:
+        """The usual plan's peak, if its temporaries are estimated so many times too large."""
         usual = self._shrinker.estimate(self._usual)
-        is_near = usual.held_bytes + usual.temporary_bytes / near <= limit
-        return is_near and self._peak(self._usual) <= limit
+        return usual.held_bytes + usual.temporary_bytes / near
 
     def within(self, limit: int, last_resort: int = 0) -> Fit:
         """The fastest plan found within `limit`, or else within `last_resort`."""
@@ -204,9 +207,7 @@ class Fitter:
         """If the usual plan may take less than the first, for all the estimate knows, it is the runner-up."""
         first, *others = self._shrinker.smallest
         yield first
-        usual = self._shrinker.estimate(self._usual)
-        lowest = usual.held_bytes + usual.temporary_bytes / _NEAR_UNASKED
-        is_no_gain = lowest < self._peak(first) < math.inf
+        is_no_gain = self._usual_at_best(_NEAR_UNASKED) < self._peak(first) < math.inf
         yield from [self._usual] if is_no_gain else others
 
     def _result(self, settings: Settings) -> Measured | Refusal | None:
